@@ -30,12 +30,15 @@ $(VENV)/.core: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable .
 	touch $@
 
-$(VENV)/.dev: pyproject.toml | $(BIN)/pip
+# torch goes first and pinned, or the others would bring a newer one.
+$(VENV)/.torch: | $(BIN)/pip
+	$(BIN)/pip install --quiet torch==2.13.0
+	touch $@
+
+$(VENV)/.dev: pyproject.toml $(VENV)/.torch
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	touch $@
 
-# torch goes first and pinned, or the others would bring a newer one.
-$(VENV)/.bench: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet torch==2.13.0
+$(VENV)/.bench: pyproject.toml $(VENV)/.torch
 	$(BIN)/pip install --quiet --editable '.[bench]'
 	touch $@
