@@ -1,0 +1,56 @@
+"""Checks on operators' arguments, which follow PyTorch's conventions and raise its kinds of error."""
+
+from collections.abc import Sequence
+
+from netkiln import ops
+from netkiln.base.dtypes import INT64
+from netkiln.frontends.aten.errors import Invalid, OutOfRange, SymbolicSize
+from netkiln.ir import Size, Value
+from netkiln.ir.types import format_shape
+from netkiln.ops.core import Axes
+from netkiln.ops.dynamic import checked, read_sizes
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise Invalid(message)
+
+
+def axis_of(axis: int, rank: int) -> int:
+    """Counts from the front. A tensor of rank 0 takes the axes of one of rank 1."""
+    rank = max(rank, 1)
+    if not -rank <= axis < rank:
+        raise OutOfRange(f"Dimension out of range (expected to be in range of [{-rank}, {rank - 1}], but got {axis})")
+    return axis % rank
+
+
+def axes_of(axes: int | Sequence[int] | None, rank: int) -> Axes:
+    """The axes of a reduction, sorted. None, and an empty list, are all of them."""
+    found = [axis_of(axis, rank) for axis in ([axes] if isinstance(axes, int) else axes or range(rank))]
+    require(len(set(found)) == len(found), f"the dims {axes} name one axis twice")
+    return tuple(sorted(found)) if rank else ()
+
+
+def at_least_1d(x: Value) -> Value:
+    return x if x.rank else ops.reshape(x, [1])
+
+
+def fixed(size: Size, role: str) -> int:
+    """A size that the graph's structure depends on."""
+    if not isinstance(size, int):
+        raise SymbolicSize(f"{role} must be known at compile time, but is {size}")
+    return size
+
+
+def with_shape(x: Value, shape: Sequence[Size], role: str) -> Value:
+    """`x`, which must have `shape`."""
+    message = f"{role} has the shape {format_shape(x.shape)}, but must have {format_shape(shape)}"
+    require(x.rank == len(shape), message)
+    pairs = list(zip(x.shape, shape, strict=True))
+    return ops.reshape(checked(x, lambda needs: [needs.equal(a, b, message) for a, b in pairs]), shape)
+
+
+def provided(x: Value, holds: Value, message: str) -> Value:
+    """`x`, but the run fails with `message` unless every element of `holds` is true."""
+    (failures,) = read_sizes(ops.cast(ops.reduce_max(~holds), INT64))
+    return checked(x, lambda needs: needs.at_least(0, failures, message))

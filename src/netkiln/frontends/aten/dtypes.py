@@ -1,0 +1,100 @@
+"""PyTorch's element types, its numbers and its rules of type promotion."""
+
+import functools
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+import torch
+
+from netkiln import ops
+from netkiln.base import dtypes
+from netkiln.base.dtypes import BOOL, FLOAT64, INT64, DType
+from netkiln.frontends.aten.errors import Missing
+from netkiln.ir import Dim, Value
+from netkiln.ops.core import sizes
+
+
+@dataclass(frozen=True)
+class Weak:
+    """A Python number that only a run provides: a float64, int64 or bool of rank 0, which promotes as a number does."""
+
+    value: Value
+
+
+# A parameter that is annotated with one of these two may be given a `Weak`.
+Scalar: TypeAlias = Weak | Dim | float
+Operand: TypeAlias = Value | Scalar
+
+_NAMES = (
+    *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
+    *("float16", "bfloat16", "float32", "float64"),
+    *("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz"),
+)
+_FROM_TORCH = {getattr(torch, name): dtypes.as_dtype(name) for name in _NAMES}
+_TO_TORCH = {ours: theirs for theirs, ours in _FROM_TORCH.items()}
+
+
+def from_torch(dtype: torch.dtype | None, default: DType | None = None) -> DType:
+    """None stands for `default`, or else for PyTorch's default float."""
+    if dtype is None:
+        return from_torch(torch.get_default_dtype()) if default is None else default
+    if dtype not in _FROM_TORCH:
+        raise Missing(f"tensors of type {dtype} are not supported")
+    return _FROM_TORCH[dtype]
+
+
+def to_torch(dtype: DType) -> torch.dtype:
+    result: torch.dtype = _TO_TORCH[dtype]
+    return result
+
+
+def tensor_of(operand: Operand, dtype: DType | None = None) -> Value:
+    """`operand` as a value of `dtype`. Without one, a number becomes a float64, an int64 or a bool."""
+    if isinstance(operand, Value):
+        value = operand
+    elif isinstance(operand, Weak):
+        value = operand.value
+    elif isinstance(operand, Dim):
+        value = sizes(operand)
+    elif isinstance(operand, complex):
+        raise Missing("complex numbers are not supported")
+    else:
+        value = ops.constant(np.array(operand))
+    return value if dtype is None else ops.cast(value, dtype)
+
+
+def kind_of(dtype: DType) -> int:
+    """0 for bool, 1 for an integer and 2 for a float."""
+    return 2 if dtypes.is_float(dtype) else int(dtype != BOOL)
+
+
+def result_type(*operands: Operand) -> DType:
+    """`torch.result_type`: tensors of rank 0, and after them numbers, count only if they are of a higher kind."""
+    groups: list[list[DType]] = [[], [], []]
+    for operand in operands:
+        if isinstance(operand, Value):
+            groups[0 if operand.rank else 1].append(operand.dtype)
+        else:
+            groups[2].append((BOOL, INT64, from_torch(None))[kind_of(tensor_of(operand).dtype)])
+    return max((functools.reduce(promote_types, group) for group in groups if group), key=kind_of)
+
+
+def promote_types(a: DType, b: DType) -> DType:
+    return a if a == b else from_torch(torch.promote_types(to_torch(a), to_torch(b)))
+
+
+def float_type(*operands: Operand) -> DType:
+    """The result's type for an operator, such as `sin`, that turns integers into floats."""
+    dtype = result_type(*operands)
+    return dtype if dtypes.is_float(dtype) else from_torch(None)
+
+
+def computing(operand: Operand, dtype: DType) -> Value:
+    """`operand` in the type that an operator whose result is `dtype` computes in."""
+    return tensor_of(operand, dtypes.arithmetic_dtype(dtype))
+
+
+def accumulating(dtype: DType) -> DType:
+    """The widest type of the same kind."""
+    return FLOAT64 if dtypes.is_float(dtype) else INT64

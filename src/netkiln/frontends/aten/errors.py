@@ -1,0 +1,19 @@
+"""netkiln's errors that are also the kinds that PyTorch raises, so that a caller may catch either."""
+
+from netkiln.base.errors import ModelError, UnsupportedError
+
+
+class Invalid(ModelError, RuntimeError):
+    """An operator's arguments do not fit together."""
+
+
+class OutOfRange(ModelError, IndexError):
+    """An axis or an index does not exist."""
+
+
+class Missing(UnsupportedError, NotImplementedError):
+    """The table lacks an operator, a type or an option."""
+
+
+class SymbolicSize(Missing):
+    """The operator can be lowered once its sizes are numbers."""
