@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from netkiln.base.errors import ModelError
 from netkiln.ir import Needs, Shape, Size, Value, dim
+from netkiln.ops.core import with_size
 from netkiln.ops.dynamic import checked
+from netkiln.ops.indexing import windows
 from netkiln.ops.linear import Window, conv
-from netkiln.ops.movement import expand_dims, flip, move_axis, narrow, pad_axis, reshape, transpose
+from netkiln.ops.movement import expand_dims, flip, move_axis, narrow, pad, pad_axis, reshape, transpose
 from netkiln.ops.nn import per_channel
+from netkiln.ops.reduction import reduce_sum
 
 
 def add_bias(y: Value, bias: Value | None) -> Value:
@@ -34,7 +37,7 @@ def conv_transpose(x: Value, weights: Value, window: Window, spatial: Shape, gro
     dilations = list(window.dilations)
     for axis, stride in enumerate(window.strides):
         if stride > 1:
-            weights, dilations[axis] = _spread(weights, 2 + axis, dilations[axis]), 1
+            weights, dilations[axis] = spread(weights, 2 + axis, dilations[axis]), 1
     phased = _split_into_phases(checked(weights, channels_fit), window.strides, groups)
 
     pads: list[tuple[Size, Size]] = []
@@ -47,13 +50,31 @@ def conv_transpose(x: Value, weights: Value, window: Window, spatial: Shape, gro
     return y
 
 
-def _spread(weights: Value, axis: int, dilation: int) -> Value:
-    """The same kernel without dilation: zeros go between the taps."""
-    if dilation == 1:
-        return weights
-    shape = weights.shape
-    spaced = pad_axis(expand_dims(weights, axis + 1), axis + 1, 0, dilation - 1)
-    return pad_axis(reshape(spaced, [*shape[:axis], shape[axis] * dilation, *shape[axis + 1 :]]), axis, 0, 1 - dilation)
+def weight_gradient(x: Value, gradient: Value, window: Window, groups: int = 1) -> Value:
+    """The gradient of the weights with which `x` was convolved, given that of the result."""
+    batch, outputs, *counts = gradient.shape
+    under = pad(move_axis(x, 1, -1), [(0, 0), *window.pads, (0, 0)])
+    for axis in reversed(range(len(counts))):
+        sizes = counts[axis], window.kernel[axis], window.strides[axis], window.dilations[axis]
+        under = windows(under, 1 + axis, *sizes)
+    under = transpose(under, [0, *range(1, under.rank - 1, 2), *range(2, under.rank - 1, 2), under.rank - 1])
+    pixels, taps, channels = batch * dim.product(counts), dim.product(window.kernel), x.shape[1] // groups
+    under = reshape(under, [pixels, taps, groups, channels])
+    rows = reshape(move_axis(gradient, 1, -1), [pixels, 1, groups, outputs // groups])
+    if groups > 1 and channels == 1:  # depthwise, which is a reduction
+        sums = transpose(reduce_sum(under * rows, 0), [0, 2, 3, 1])
+    else:
+        columns = reshape(transpose(under, [2, 0, 1, 3]), [groups, pixels, taps * channels])
+        sums = transpose(rows, [1, 2, 3, 0]) @ columns
+    return move_axis(reshape(sums, [outputs, *window.kernel, channels]), -1, 1)
+
+
+def spread(x: Value, axis: int, distance: int) -> Value:
+    """Puts zeros between the elements along `axis`, until they are `distance` apart."""
+    if distance == 1:
+        return x
+    spaced = pad_axis(expand_dims(x, axis + 1), axis + 1, 0, distance - 1)
+    return pad_axis(reshape(spaced, with_size(x.shape, axis, x.shape[axis] * distance)), axis, 0, 1 - distance)
 
 
 def _split_into_phases(weights: Value, strides: tuple[int, ...], groups: int) -> Value:

@@ -42,7 +42,7 @@ def sample(x: Value, coordinates: Sequence[Value], mode: Mode, beyond: Beyond) -
             distance = absolute(coordinate - floor(coordinate) - cast(offsets, coordinate.dtype))
             weights.append(1 - distance if mode == "linear" else cubic_weight(distance, -0.75))
         inside.append((index >= 0) & (index < length))
-        indices.append(_fold_into_axis(index, length, beyond))
+        indices.append(fold_into_axis(index, length, beyond))
 
     values = gather(move_axis(x, 1, -1), [expand_dims(iota(x.shape[0]), 1), *indices])
     if beyond == "zeros":
@@ -53,7 +53,7 @@ def sample(x: Value, coordinates: Sequence[Value], mode: Mode, beyond: Beyond) -
     return reduce_sum(values * weight, range(rank), keepdims=False)
 
 
-def _fold_into_axis(index: Value, length: Size, beyond: Beyond) -> Value:
+def fold_into_axis(index: Value, length: Size, beyond: Beyond) -> Value:
     if beyond == "mirror_at_centre":
         phase = remainder(absolute(index), 2 * length - 2)
         return minimum(phase, (2 * length - 2) - phase)

@@ -1,9 +1,12 @@
 """Activation functions."""
 
+import math
+
 from netkiln import ops
 from netkiln.base import dtypes
 from netkiln.frontends.onnx.registry import choose, onnx_op
 from netkiln.ir import Value
+from netkiln.ops import activations
 from netkiln.ops.core import normalize_axis
 from netkiln.ops.indexing import positions
 from netkiln.ops.nn import widening
@@ -40,14 +43,13 @@ def Gelu(x: Value, *, approximate: str = "none") -> Value:
 
 
 @onnx_op()
-@widening
 def LeakyRelu(x: Value, *, alpha: float = 0.01) -> Value:
-    return ops.where(x < 0, x * alpha, x)
+    return activations.leaky_relu(x, alpha)
 
 
 @onnx_op(since=7)
 def PRelu(x: Value, slope: Value) -> Value:
-    return ops.where(x < 0, x * slope, x)
+    return activations.leaky_relu(x, slope)
 
 
 @onnx_op(since=10)
@@ -55,39 +57,30 @@ def ThresholdedRelu(x: Value, *, alpha: float = 1.0) -> Value:
     return ops.where(x > alpha, x, 0)
 
 
-def _expm1_of_negative(x: Value) -> Value:
-    """`exp(x) - 1` without its cancellation near 0, from functions that have vector forms."""
-    return ops.tanh(x * 0.5) * (ops.exp(x) + 1)
-
-
 @onnx_op()
-@widening
 def Elu(x: Value, *, alpha: float = 1.0) -> Value:
-    return ops.where(x < 0, _expm1_of_negative(x) * alpha, x)
+    return activations.elu(x, alpha)
 
 
 @onnx_op(since=6)
 @widening
 def Selu(x: Value, *, alpha: float = 1.67326319217681884765625, gamma: float = 1.05070102214813232421875) -> Value:
-    return Elu(x, alpha=alpha) * gamma
+    return activations.elu(x, alpha) * gamma
 
 
 @onnx_op(since=12)
-@widening
 def Celu(x: Value, *, alpha: float = 1.0) -> Value:
-    return ops.where(x < 0, _expm1_of_negative(x / alpha) * alpha, x)
+    return activations.elu(x, alpha, 1 / alpha if alpha else math.inf)
 
 
 @onnx_op()
-@widening
 def HardSigmoid(x: Value, *, alpha: float = 0.2, beta: float = 0.5) -> Value:
-    return ops.clip(x * alpha + beta, 0, 1)
+    return activations.hard_sigmoid(x, alpha, beta)
 
 
 @onnx_op(since=14)
-@widening
 def HardSwish(x: Value) -> Value:
-    return x * HardSigmoid(x, alpha=1 / 6, beta=0.5)
+    return activations.hard_swish(x)
 
 
 @onnx_op(since=24)
@@ -97,18 +90,13 @@ def Swish(x: Value, *, alpha: float = 1.0) -> Value:
 
 
 @onnx_op()
-@widening
 def Softplus(x: Value) -> Value:
-    small = ops.exp(-ops.absolute(x))
-    # log(1 + small), corrected for what the sum rounds away.
-    rounded = small + 1
-    return ops.relu(x) + (ops.log(rounded) + (small - (rounded - 1)) / rounded)
+    return activations.softplus(x)
 
 
 @onnx_op(since=18)
-@widening
 def Mish(x: Value) -> Value:
-    return x * ops.tanh(Softplus(x))
+    return activations.mish(x)
 
 
 @onnx_op()
