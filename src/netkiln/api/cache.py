@@ -59,7 +59,8 @@ def fetch(key: str) -> Artifact | None:
     return artifact
 
 
-def store(key: str, artifact: Artifact) -> None:
+def store(key: str, artifact: Artifact, *, evict: bool = True) -> None:
+    """Eviction reads the whole folder, so a caller with many small entries asks for it only now and then."""
     if artifact.weights.nbytes + len(artifact.code) > capacity():
         return
     with suppress(FileError, OSError):
@@ -67,7 +68,8 @@ def store(key: str, artifact: Artifact) -> None:
         path = folder() / f"{key}.kiln"
         kiln.write(artifact, path)
         _mark_used(path)
-        _evict()
+        if evict:
+            _evict()
 
 
 def _mark_used(path: Path) -> None:

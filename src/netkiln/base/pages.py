@@ -15,11 +15,14 @@ def fresh_pages(nbytes: int) -> Array:
     return np.frombuffer(map_pages(nbytes), np.uint8, nbytes)
 
 
+def mapped_length(nbytes: int) -> int:
+    """What `map_pages` makes of `nbytes`."""
+    return -(-nbytes // _HUGE_PAGE) * _HUGE_PAGE if nbytes >= _HUGE_PAGE else max(nbytes, 1)
+
+
 def map_pages(nbytes: int) -> mmap.mmap:
-    is_huge = nbytes >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE")
-    length = -(-nbytes // _HUGE_PAGE) * _HUGE_PAGE if is_huge else max(nbytes, 1)
-    pages = mmap.mmap(-1, length, flags=mmap.MAP_PRIVATE)
-    if is_huge:
+    pages = mmap.mmap(-1, mapped_length(nbytes), flags=mmap.MAP_PRIVATE)
+    if nbytes >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
         with suppress(OSError):
             pages.madvise(mmap.MADV_HUGEPAGE)
     return pages

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Generator, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -72,7 +72,7 @@ class Context:
             self._buffers[_STRIDE * position + _SHAPE] = ctypes.addressof(shape)
         self.details, self.random = (ctypes.c_int64 * 2)(), (ctypes.c_uint64 * 2)()
         self.interruption: BaseException | None = None
-        self._callback = _reserve_callback(self)
+        self._callback = reserve_callback(self)
         self.words = (ctypes.c_ssize_t * len(Word))()
         self.words[Word.WEIGHTS] = address_of(artifact.weights)
         self.words[Word.BUFFERS] = ctypes.addressof(self._buffers)
@@ -149,7 +149,13 @@ class _Request(ctypes.Structure):
     _fields_ = tuple((name, ctypes.c_ssize_t) for name in ("context", "buffer", "nbytes", "keep"))
 
 
-def _reserve_callback(context: Context) -> Any:
+class Reserver(Protocol):
+    interruption: BaseException | None
+
+    def reserve(self, buffer: int, nbytes: int, keep: int) -> int: ...
+
+
+def reserve_callback(context: Reserver) -> Any:
     """No exception can pass through native code, so this one keeps them in `context.interruption`.
 
     The handler of a signal that came during the call, such as Ctrl-C, runs at the first bytecode that Python reaches.
@@ -161,7 +167,7 @@ def _reserve_callback(context: Context) -> Any:
     return _RESERVE(type("Request", (_Request,), {"__index__": property(partial(partial, server.send))}))
 
 
-def _serve_requests(context: Context) -> Generator[int, _Request, None]:
+def _serve_requests(context: Reserver) -> Generator[int, _Request, None]:
     while True:
         try:
             request = yield 1

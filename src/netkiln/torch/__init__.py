@@ -1,1 +1,23 @@
-"""PyTorch on netkiln."""
+"""PyTorch on netkiln: an eager device, fused operators and a back end for `torch.compile`.
+
+Importing this package changes nothing in PyTorch.
+"""
+
+from netkiln.base.errors import UnsupportedError
+
+__all__ = ["register"]
+
+
+def register(name: str = "kiln", *, cpu_fallback: bool = False) -> None:
+    """Adds the device `name` to PyTorch, for the rest of this process. PyTorch allows one such device.
+
+    An operator that netkiln lacks raises `NotImplementedError`. With `cpu_fallback` it warns, and runs on PyTorch's
+    own kernels. Calling this again with the same name changes only that option.
+    """
+    try:
+        from netkiln.torch import device
+    except ModuleNotFoundError as error:
+        if error.name != "torch":
+            raise
+        raise UnsupportedError("this needs PyTorch. Install it with: pip install 'netkiln[torch]'") from None
+    device.register(name, cpu_fallback)

@@ -1,0 +1,95 @@
+"""Makes the device known to PyTorch, and stands in for the hooks that PyTorch offers only to C++."""
+
+import ctypes
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
+
+from netkiln.base.errors import InputError
+from netkiln.torch import device_module, dispatch, memory, random
+from netkiln.torch.tensors import own_device
+
+_UNNAMED = "privateuseone"
+_registering = threading.Lock()
+_name: str | None = None
+_pending: dict[int, BaseException] = {}  # by thread
+
+
+def register(name: str, cpu_fallback: bool) -> None:
+    global _name
+    with _registering:
+        if name != _name:
+            _check_name(name)
+            _setup_privateuseone_for_python_backend(name, device_module, device_guard=_Guard())
+            dispatch.install()
+            _patch_storages(name)
+            torch.autograd._engine_run_backward = _on_this_thread(torch.autograd._engine_run_backward)  # type: ignore
+            random.STATE.reset(torch.initial_seed())
+            _name = name
+        dispatch.falls_back = cpu_fallback
+
+
+def _check_name(name: str) -> None:
+    if (taken := torch._C._get_privateuse1_backend_name()) != _UNNAMED:
+        raise InputError(f"PyTorch allows one added device in a process, and has '{taken}' already")
+    if not (isinstance(name, str) and name.isascii() and name.isalpha() and name.islower()):
+        raise InputError(f"a device's name is a word in lower case, not {name!r}")
+    try:
+        torch.device(name)
+    except RuntimeError:
+        if not any(hasattr(owner, name) for owner in (torch, Tensor, torch.nn.Module)):
+            return
+    raise InputError(f"PyTorch already uses the name '{name}'")
+
+
+class _Guard(torch._C._acc.DeviceGuard):
+    def type_(self) -> Any:
+        # Autograd asks this while a hook's exception unwinds, from where a second failure aborts the process.
+        try:
+            ctypes.pythonapi.PyErr_Occurred()
+        except BaseException as error:
+            _pending[threading.get_ident()] = error
+        return torch._C._autograd.DeviceType.PrivateUse1
+
+
+def _on_this_thread(run_backward: Callable[..., Any]) -> Callable[..., Any]:
+    """PyTorch makes its threads for devices at the first backward pass, and never for one that is added later."""
+
+    @functools.wraps(run_backward)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        try:
+            with torch.autograd.set_multithreading_enabled(False):
+                return run_backward(*args, **kwargs)
+        except BaseException as error:
+            raise _pending.pop(threading.get_ident(), error) from error.__cause__
+
+    return run
+
+
+def _patch_storages(name: str) -> None:
+    """PyTorch would call the device's allocator, which it does not have."""
+    create, resize = UntypedStorage.__new__, UntypedStorage.resize_
+
+    def new(cls: type, *args: Any, **kwargs: Any) -> Any:
+        device = kwargs.get("device")
+        if device is None or torch.device(device).type != name:
+            return create(cls, *args, **kwargs)
+        host = create(cls, *args, **{**kwargs, "device": "cpu"})
+        storage = memory.new_storage(host.nbytes(), own_device(torch.device(device)))
+        if args and not isinstance(args[0], int):
+            ctypes.memmove(storage.data_ptr(), host.data_ptr(), host.nbytes())
+        return storage
+
+    def resize_(storage: UntypedStorage, size: int) -> Any:
+        if storage.device.type != name:
+            return resize(storage, size)
+        memory.resize_storage(storage, size)
+        return storage
+
+    UntypedStorage.__new__ = staticmethod(new)  # type: ignore
+    UntypedStorage.resize_ = resize_  # type: ignore

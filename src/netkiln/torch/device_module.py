@@ -1,0 +1,103 @@
+"""`torch.kiln`: what PyTorch and its users ask of a device. There is one, and its work is done when a call returns."""
+
+import secrets
+from contextlib import AbstractContextManager, nullcontext
+from typing import TypeAlias
+
+import torch
+from torch import Tensor
+
+from netkiln.torch import random
+from netkiln.torch.memory import empty_cache
+from netkiln.torch.tensors import own_device
+
+__all__ = [
+    "current_device",
+    "device",
+    "device_count",
+    "empty_cache",
+    "get_amp_supported_dtype",
+    "get_device_name",
+    "get_rng_state",
+    "initial_seed",
+    "is_available",
+    "is_initialized",
+    "manual_seed",
+    "manual_seed_all",
+    "seed",
+    "set_device",
+    "set_rng_state",
+    "synchronize",
+]
+
+Device: TypeAlias = torch.device | str | int | None
+
+
+def is_available() -> bool:
+    return True
+
+
+is_initialized = is_available
+
+
+def device_count() -> int:
+    return 1
+
+
+def current_device() -> int:
+    return 0
+
+
+def set_device(device: Device) -> None:
+    own = own_device()
+    chosen = torch.device(own.type, max(device, 0)) if isinstance(device, int) else torch.device(device or own)
+    if chosen.type != own.type:
+        raise ValueError(f"Expected a {own.type} device, but got: {chosen}")
+    own_device(chosen)
+
+
+def device(device: Device) -> AbstractContextManager[None]:
+    set_device(device)
+    return nullcontext()
+
+
+def synchronize(device: Device = None) -> None:
+    set_device(device)
+
+
+def get_device_name(device: Device = None) -> str:
+    set_device(device)
+    return "netkiln CPU"
+
+
+def get_amp_supported_dtype() -> list[torch.dtype]:
+    return [torch.float16, torch.bfloat16]
+
+
+def manual_seed(seed: int) -> None:
+    random.STATE.reset(seed)
+
+
+manual_seed_all = manual_seed
+
+
+def seed() -> None:
+    manual_seed(secrets.randbits(63))
+
+
+def initial_seed() -> int:
+    return random.STATE.seed
+
+
+def get_rng_state(device: Device = None) -> Tensor:
+    set_device(device)
+    return random.STATE.save()
+
+
+def set_rng_state(new_state: Tensor, device: Device = None) -> None:
+    set_device(device)
+    random.STATE.restore(new_state)
+
+
+def _is_in_bad_fork() -> bool:
+    return False

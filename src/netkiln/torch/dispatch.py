@@ -1,0 +1,102 @@
+"""Puts the device's kernels in PyTorch's dispatcher."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+from torch.library import Library, fallthrough_kernel
+
+from netkiln.frontends.aten.decompositions import decompositions
+from netkiln.frontends.aten.errors import Missing
+from netkiln.frontends.aten.registry import functional_of, overloads_of, supported
+from netkiln.torch import copies, tensors
+from netkiln.torch.fallback import run_on_cpu
+from netkiln.torch.operators import Operator, is_available
+from netkiln.torch.tensors import aten
+
+_KEY = "PrivateUse1"
+# In a graph these are values like any other. On a device they are about memory, and PyTorch builds them from ours.
+_ABOUT_MEMORY = ("empty", "new_empty", "copy", "clone", "as_strided", "_unsafe_view", "unsafe_", "lift", "resize")
+
+falls_back = False
+
+
+@functools.cache
+def _library(namespace: str) -> Library:
+    """Kernels stay registered for as long as their library lives."""
+    return Library(namespace, "IMPL")
+
+
+@functools.cache
+def _runner(op: OpOverload) -> Callable[..., Any]:
+    return Operator(op).call
+
+
+def _run(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
+    try:
+        return _runner(op)(*args, **kwargs)
+    except Missing as error:
+        if not falls_back:
+            raise
+        return run_on_cpu(op, args, kwargs, error)
+
+
+def _kernel(op: OpOverload) -> Callable[..., Any]:
+    """As `_run`, but with no look-up for each call."""
+    runner = None
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        nonlocal runner
+        if falls_back:
+            return _run(op, *args, **kwargs)
+        runner = runner or _runner(op)
+        return runner(*args, **kwargs)
+
+    return run
+
+
+def _computes(op: OpOverload) -> bool:
+    """Whether the device should take `op` whole, and not leave it to PyTorch's definition in terms of others."""
+    schema, has_kernel = op._schema, functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
+    is_view = any(each.alias_info for each in schema.returns)
+    takes_tensor = any("Tensor" in str(each.type) for each in schema.arguments)
+    moves = takes_tensor and any(each.name == "device" for each in schema.arguments)  # such as `zeros_like`
+    is_spelling = has_kernel("CompositeImplicitAutograd") and not has_kernel("CPU")
+    is_about_memory = op._opname.startswith(_ABOUT_MEMORY) and op._opname != "copysign"
+    return bool(schema.returns) and not (is_view or moves or is_spelling or is_about_memory)
+
+
+def _computed() -> Iterator[OpOverload]:
+    functionals = {op for op in (*supported(), *decompositions()) if _computes(op) and op.namespace != "netkiln"}
+    yield from functionals
+    for name in {op._schema.name.removesuffix("_functional") for op in functionals}:
+        for op in overloads_of(name) + overloads_of(f"{name}_"):
+            writes_list = any(each.is_out and "List" in str(each.type) for each in op._schema.arguments)
+            has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
+            is_spelling = has_kernel("CompositeImplicitAutograd") and not has_kernel("CPU")
+            if op._schema.is_mutable and not writes_list and not is_spelling and functional_of(op) in functionals:
+                yield op
+
+
+def _batch_norm(x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, training: bool, *rest: float) -> Any:
+    """Its schema does not say that it updates the statistics."""
+    updates = training and mean is not None and variance is not None
+    op = aten._native_batch_norm_legit.default if updates else aten.native_batch_norm.default
+    return _run(op, x, weight, bias, mean, variance, training, *rest)
+
+
+def install() -> None:
+    kernels = {op: _kernel(op) for op in _computed() if is_available(op)}
+    kernels |= tensors.KERNELS
+    kernels[aten._copy_from.default] = copies.copy_from
+    kernels[aten._to_copy.default] = copies.to_copy
+    kernels[aten.native_batch_norm.default] = _batch_norm
+    for op, kernel in kernels.items():
+        _library(op.namespace).impl(op, kernel, _KEY)
+    for key in ("Conjugate", "Negative"):  # their own fallbacks copy, and would never end
+        _library("aten").impl("_copy_from", fallthrough_kernel, key)
+    _library("_").fallback(_run, _KEY)
+    _library("_").fallback(fallthrough_kernel, f"Autocast{_KEY}")

@@ -1,0 +1,177 @@
+"""Runs an operator of PyTorch's on netkiln's kernels: the functional, in-place and `out=` overloads alike."""
+
+import ctypes
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from netkiln.frontends.aten.decompositions import decompositions
+from netkiln.frontends.aten.errors import Missing
+from netkiln.frontends.aten.registry import functional_of, supports, weak_arguments
+from netkiln.torch.kernels import remember
+from netkiln.torch.layouts import dense_order
+from netkiln.torch.memory import checked_address, shrunk
+from netkiln.torch.plans import Plan, device_of, is_weak, make_plan
+from netkiln.torch.tensors import check_writable, copy_bits, resize_
+
+MOST_PLANS = 8192
+_NUMBERS: dict[type, Any] = {float: ctypes.c_double, int: ctypes.c_int64, bool: ctypes.c_bool}
+_FILLS = ("aten::fill_", "aten::zero_")
+_plans: dict[tuple[Any, ...], Plan] = {}
+
+
+def is_available(op: OpOverload) -> bool:
+    functional = functional_of(op)
+    return functional is not None and (supports(functional) or functional in decompositions())
+
+
+class Operator:
+    def __init__(self, op: OpOverload) -> None:
+        functional, schema = functional_of(op), op._schema
+        if functional is None or not is_available(op):
+            raise Missing(f"netkiln lacks the operator {functional or op}")
+        self._op, self._functional = op, functional
+        self._decomposition = decompositions().get(functional)
+        self._names = [each.name for each in functional._schema.arguments]
+        self._weak = weak_arguments(functional)
+        written = [(n, each) for n, each in enumerate(schema.arguments) if each.alias_info and each.alias_info.is_write]
+        self._updated = [n for n, each in written if not each.kwarg_only]
+        self._outs = [each.name for _, each in written if each.kwarg_only]
+        self._takes_dtype = "dtype" in self._names and all(each.name != "dtype" for each in schema.arguments)
+        self._returns = [str(each.type) for each in schema.returns]
+        self._is_single = self._returns == ["Tensor"] and len(functional._schema.returns) == 1
+        self.call = self._write if written else self._compute
+
+    def _plan(
+        self, args: Sequence[Any], kwargs: dict[str, Any], targets: Sequence[Tensor], numbers: list[Any]
+    ) -> tuple[Plan, list[int]]:
+        """Also gives the address of each operand. `numbers` keeps alive those that are not tensors."""
+        key: list[Any] = [self, torch.get_default_dtype()]
+        addresses = []
+        if kwargs:
+            key += kwargs
+        for name, argument in (*zip(self._names, args), *kwargs.items()) if kwargs else zip(self._names, args):  # noqa: B905
+            if isinstance(argument, Tensor):
+                key += argument.shape, argument.stride(), argument.dtype, argument.is_cpu
+                addresses.append(checked_address(argument) if shrunk else argument.data_ptr())
+            elif name in self._weak and is_weak(argument):
+                numbers.append(_NUMBERS[type(argument)](argument))
+                key.append(type(argument))
+                addresses.append(ctypes.addressof(numbers[-1]))
+            else:
+                key.append(_identify(argument, addresses))
+        for target in targets:
+            key += target.shape, target.stride(), target.dtype, target.is_cpu
+        signature = tuple(key)
+        plan = _plans.get(signature)
+        if plan is None:
+            self._check_targets(targets)
+            plan = remember(_plans, signature, make_plan(self._functional, args, kwargs, targets), MOST_PLANS)
+        return plan, addresses
+
+    def _compute(self, *args: Any, **kwargs: Any) -> Any:
+        if self._decomposition:
+            return self._decompose(args, kwargs, ())
+        numbers: list[Any] = []
+        plan, addresses = self._plan(args, kwargs, (), numbers)
+        if self._is_single and plan.blanks:
+            result, address = plan.blanks[0]()
+            addresses.append(address)
+            plan.launch.run(addresses, kwargs.get("generator"))
+            return result
+        return self._as_returned(_run(plan, addresses, kwargs))
+
+    def _write(self, *args: Any, **kwargs: Any) -> Any:
+        targets = [args[position] for position in self._updated]
+        if self._outs:
+            targets += [kwargs.pop(name) for name in self._outs]
+            if self._takes_dtype:
+                kwargs["dtype"] = targets[-1].dtype
+        if self._decomposition:
+            self._check_targets(targets)
+            results = tree_leaves(self._decompose(args, kwargs, targets))
+        else:
+            numbers: list[Any] = []
+            plan, addresses = self._plan(args, kwargs, targets, numbers)
+            if plan.overlaps is not None:
+                places = [checked_address(target) if shrunk else target.data_ptr() for target in targets]
+                for which, position, overlapping, may_coincide in plan.overlaps:
+                    distance = addresses[position] - places[which]
+                    if distance in overlapping and (distance or not may_coincide):
+                        break
+                else:
+                    plan.launch.run(addresses + places, kwargs.get("generator"))
+                    return targets[0] if self._is_single else self._as_returned(targets)
+            results = _run(plan, addresses, kwargs)
+        first = len(results) - len(targets)
+        for position, (target, result) in enumerate(zip(targets, results[first:], strict=True)):
+            self._store(result, target, may_resize=position >= len(self._updated))
+        return self._as_returned([*results[:first], *targets])
+
+    def _check_targets(self, targets: Sequence[Tensor]) -> None:
+        if self._op._schema.name not in _FILLS:
+            for target in targets:
+                check_writable(target.shape, target.stride())
+
+    def _store(self, result: Tensor, target: Tensor, may_resize: bool) -> None:
+        if not torch.can_cast(result.dtype, target.dtype):
+            raise RuntimeError(f"result type {result.dtype} can't be cast to the output type {target.dtype}")
+        if result.shape != target.shape and not may_resize:
+            raise RuntimeError(
+                f"output with shape {list(target.shape)} doesn't match the broadcast shape {list(result.shape)}"
+            )
+        if result.shape != target.shape:
+            resize_(target, result.shape)
+        copy_bits(result.to(target.dtype), target)
+
+    def _decompose(self, args: Sequence[Any], kwargs: dict[str, Any], targets: Sequence[Tensor]) -> Any:
+        assert self._decomposition
+        device_of(self._functional, [*zip(self._names, args, strict=False), *kwargs.items()], targets)
+        seen = [each.untyped_storage() for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
+
+        def unshared(result: Tensor) -> Tensor:
+            """A decomposition may give an argument back, or a broadcast, where the operator gives new memory."""
+            is_shared = any(result.untyped_storage() is storage for storage in seen)
+            seen.append(result.untyped_storage())
+            return result.clone() if is_shared or dense_order(tuple(result.shape), result.stride()) is None else result
+
+        return tree_map_only(Tensor, unshared, self._decomposition(*args, **kwargs))
+
+    def _as_returned(self, results: Sequence[Any]) -> Any:
+        if self._returns == ["List[Tensor]"]:
+            return list(results)
+        pairs = zip(self._returns, results, strict=False)
+        returned = tuple(each if "Tensor" in kind else each.item() for kind, each in pairs)
+        return returned if len(returned) > 1 else returned[0] if returned else None
+
+
+def _identify(argument: Any, addresses: list[int]) -> Any:
+    """What tells an argument from those that need another plan. 1, 1.0 and True are equal, as are 0.0 and -0.0."""
+    kind = type(argument)
+    if kind is list or kind is tuple:
+        return tuple([each if type(each) is int else _identify(each, addresses) for each in argument])
+    if kind is float or kind is bool or kind is complex:
+        return kind, repr(argument)
+    if isinstance(argument, Tensor):
+        addresses.append(checked_address(argument))
+        return argument.shape, argument.stride(), argument.dtype, argument.is_cpu
+    return None if kind is torch.Generator else argument
+
+
+def _run(plan: Plan, addresses: list[int], kwargs: dict[str, Any]) -> list[Any]:
+    """Computes into new tensors. A result that was not asked for is None."""
+    tensors: list[Tensor] = []
+    if plan.blanks is None:
+        plan.launch.run(addresses + [0] * len(plan.launch.outputs), kwargs.get("generator"), tensors)
+    else:
+        for make in plan.blanks:
+            tensor, address = make()
+            tensors.append(tensor)
+            addresses.append(address)
+        plan.launch.run(addresses, kwargs.get("generator"))
+    made = iter(tensors)
+    return [result and next(made) for result in plan.launch.kernel.results]

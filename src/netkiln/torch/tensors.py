@@ -1,0 +1,157 @@
+"""The operators that make tensors, views and copies. None computes anything."""
+
+import ctypes
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor, UntypedStorage
+
+from netkiln.torch.layouts import Ints, dense_strides
+from netkiln.torch.memory import (
+    CPU_KEY,
+    LARGE,
+    bits_of,
+    checked_address,
+    fill_storage,
+    host_view,
+    new_storage,
+    resize_storage,
+    span,
+)
+
+# Makes a tensor whose elements are not yet set, and gives their address too.
+Blank: TypeAlias = Callable[[], tuple[Tensor, int]]
+
+aten = torch.ops.aten
+_without_storage = torch._C._acc.create_empty_tensor
+
+
+def _on_cpu(op: Any) -> Callable[..., Any]:
+    """The CPU's kernel for `op`, which must touch nothing but sizes, strides and storages."""
+    return partial(op._handle.redispatch_boxed, CPU_KEY)
+
+
+_set_storage = _on_cpu(aten.set_.source_Storage_storage_offset)
+
+
+def blank(shape: Ints, strides: Ints, dtype: torch.dtype, device: torch.device) -> Blank:
+    nbytes = span(shape, strides) * dtype.itemsize
+
+    def on_cpu() -> tuple[Tensor, int]:
+        tensor = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+        return tensor, tensor.data_ptr()
+
+    def contiguous() -> tuple[Tensor, int]:
+        tensor = _without_storage(shape, dtype)
+        return tensor, fill_storage(tensor.untyped_storage(), nbytes, device)
+
+    def strided() -> tuple[Tensor, int]:
+        tensor = torch.empty(0, dtype=dtype, device=device) if device.type == "cpu" else _without_storage((), dtype)
+        return _set_storage(tensor, new_storage(nbytes, device), 0, shape, strides), tensor.data_ptr()
+
+    if device.type == "cpu":
+        return on_cpu if nbytes < 16 * LARGE else strided
+    return contiguous if nbytes and strides == dense_strides(shape, range(len(shape))) else strided
+
+
+def own_device(device: torch.device | None = None) -> torch.device:
+    if device is not None and device.index:
+        raise RuntimeError(f"there is no device {device}: netkiln has one, with the index 0")
+    return torch.device(torch._C._get_privateuse1_backend_name(), 0)
+
+
+def _strides_for(size: Sequence[int], memory_format: torch.memory_format | None) -> Ints:
+    if memory_format in (None, torch.contiguous_format):
+        return dense_strides(tuple(size), range(len(size)))
+    return torch.empty(size, device="meta", memory_format=memory_format).stride()
+
+
+def _check_sizes(size: Sequence[int], stride: Sequence[int]) -> None:
+    if len(size) != len(stride):
+        raise RuntimeError(
+            f"dimensionality of sizes ({len(size)}) must match dimensionality of strides ({len(stride)})"
+        )
+    if min(size, default=0) < 0:
+        raise RuntimeError(f"Trying to create tensor with negative dimension {min(size)}: {list(size)}")
+    if min(stride, default=0) < 0:
+        raise RuntimeError(f"Negative strides are not supported, got strides: {list(stride)}")
+    if max(math.prod(size), *stride, 0) >= 2**63:
+        raise RuntimeError(f"Storage size calculation overflowed with sizes={list(size)}")
+
+
+def empty_strided(size: Sequence[int], stride: Sequence[int], **options: Any) -> Tensor:
+    _check_sizes(size, stride)
+    if options.get("pin_memory"):
+        raise RuntimeError("Only dense CPU tensors can be pinned")
+    dtype = options.get("dtype") or torch.get_default_dtype()
+    return blank(tuple(size), tuple(stride), dtype, own_device(options.get("device")))()[0]
+
+
+def empty(size: Sequence[int], *, memory_format: torch.memory_format | None = None, **options: Any) -> Tensor:
+    return empty_strided(size, _strides_for(size, memory_format), **options)
+
+
+def set_storage(x: Tensor, storage: UntypedStorage, offset: int, size: Sequence[int], stride: Ints = ()) -> Tensor:
+    """PyTorch cannot grow a storage that it has no allocator for, so that is done first."""
+    stride = stride or _strides_for(size, None)
+    _check_sizes(size, stride)
+    needed = (offset + span(size, stride)) * x.element_size()
+    if 0 not in size and needed > storage.nbytes() and storage.device == x.device:
+        resize_storage(storage, needed)
+    _set_storage(x, storage, offset, size, stride)
+    return x
+
+
+def resize_(x: Tensor, size: Sequence[int], *, memory_format: torch.memory_format | None = None) -> Tensor:
+    if memory_format is None and tuple(size) == x.shape:
+        return x
+    return set_storage(x, x.untyped_storage(), int(x.storage_offset()), size, _strides_for(size, memory_format))
+
+
+def check_writable(shape: Sequence[int], strides: Sequence[int]) -> None:
+    if 0 not in shape and any(size > 1 and not stride for size, stride in zip(shape, strides, strict=True)):
+        raise RuntimeError(
+            "unsupported operation: more than one element of the written-to tensor refers to a single memory "
+            "location. Please clone() the tensor before performing the operation."
+        )
+
+
+def copy_bits(source: Tensor, target: Tensor) -> None:
+    """Between tensors of one type, on the device or the CPU. They may overlap, and `source` broadcasts."""
+    if source.shape != target.shape:
+        torch.empty(source.shape, device="meta").expand(target.shape)  # for its error
+    if not target.numel():
+        return
+    if source.shape == target.shape and source.is_contiguous() and target.is_contiguous():
+        ctypes.memmove(checked_address(target), checked_address(source), target.nbytes)
+    else:
+        np.copyto(bits_of(target), bits_of(source))
+
+
+def item(x: Tensor) -> Any:
+    if x.numel() != 1:
+        raise RuntimeError(f"a Tensor with {x.numel()} elements cannot be converted to Scalar")
+    return host_view(x).item()
+
+
+_METADATA = (
+    *(aten.as_strided.default, aten.view.default, aten._reshape_alias.default, aten.unfold.default),
+    *(aten.view_as_real.default, aten.view_as_complex.default, aten.is_set_to.default),
+    *(aten.set_.source_Tensor, aten.set_.source_Storage),
+)
+KERNELS: dict[Any, Callable[..., Any]] = {
+    **{op: _on_cpu(op) for op in _METADATA},
+    aten.empty.memory_format: empty,
+    aten.empty_strided.default: empty_strided,
+    aten.resize_.default: resize_,
+    aten.set_.source_Storage_storage_offset: set_storage,
+    aten.set_.default: lambda x: set_storage(x, new_storage(0, x.device), 0, [0]),
+    aten._local_scalar_dense.default: item,
+    aten.record_stream.default: lambda x, stream: None,
+    # With this, `module.to` keeps each parameter's object, and so weights that are tied.
+    aten._has_compatible_shallow_copy_type.default: lambda a, b: not (a.is_meta or b.is_meta or a.is_sparse),
+}
