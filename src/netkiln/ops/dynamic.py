@@ -106,11 +106,15 @@ def _mix(bits: Value) -> Value:
     return bits ^ (bits >> 31)
 
 
-def random_uniform(shape: Iterable[SizeLike], dtype: dtypes.DType, seed: int | None = None) -> Value:
-    """New numbers in [0, 1) at each run. With a `seed`, each loaded model gives the same series of them."""
+def random_bits(shape: Iterable[SizeLike], seed: int | None = None) -> Value:
+    """New uint64 at each run. With a `seed`, each loaded model gives the same series of them."""
     sizes, state, golden = as_shape(shape), RANDOM_STATE(), 0x9E3779B97F4A7C15
     key = _mix(_mix(state[1] + golden) ^ (state[0] if seed is None else seed % 2**64))
-    bits = _mix(key + cast(iota(dim.product(sizes)), UINT64) * golden)
+    return reshape(_mix(key + cast(iota(dim.product(sizes)), UINT64) * golden), sizes)
+
+
+def random_uniform(shape: Iterable[SizeLike], dtype: dtypes.DType, seed: int | None = None) -> Value:
+    """Like `random_bits`, but numbers in [0, 1)."""
     digits = dtypes.significand_bits(dtype)
-    fraction = cast(cast(bits >> (64 - digits), INT64), dtypes.arithmetic_dtype(dtype)) * 2.0**-digits
-    return reshape(cast(fraction, dtype), sizes)
+    steps = cast(random_bits(shape, seed) >> (64 - digits), INT64)
+    return cast(cast(steps, dtypes.arithmetic_dtype(dtype)) * 2.0**-digits, dtype)

@@ -85,8 +85,15 @@ def _power(base: Array, exponent: Array) -> Any:
     return np.where((exponent < 0) & (np.abs(base) != 1), 0, whole)
 
 
-def _erf(x: Array) -> Any:
-    return np.frompyfunc(math.erf, 1, 1)(x.astype(np.float64))
+def _from_math(function: Callable[[float], float]) -> Callable[[Array], Any]:
+    return lambda x: np.frompyfunc(function, 1, 1)(x.astype(np.float64))
+
+
+def _log_gamma(x: float) -> float:
+    try:
+        return math.lgamma(x)
+    except (ValueError, OverflowError):
+        return math.inf
 
 
 add = _define("add", "numbers", np.add, operator.add)
@@ -121,11 +128,11 @@ sqrt = _define("sqrt", "floats", np.sqrt)
 exp = _define("exp", "floats", np.exp)
 log = _define("log", "floats", np.log)
 tanh = _define("tanh", "floats", np.tanh)
-erf = _define("erf", "floats", _erf)
+erf = _define("erf", "floats", _from_math(math.erf))
 sin = _define("sin", "floats", np.sin)
 cos = _define("cos", "floats", np.cos)
 
-_LIBM = {
+_LIBM: dict[str, Callable[[Array], Any]] = {
     "tan": np.tan,
     "asin": np.arcsin,
     "acos": np.arccos,
@@ -137,6 +144,8 @@ _LIBM = {
     "atanh": np.arctanh,
     "expm1": np.expm1,
     "log1p": np.log1p,
+    "erfc": _from_math(math.erfc),
+    "lgamma": _from_math(_log_gamma),
 }
 # The rarer functions of C's math library, by their names there.
 LIBM = {name: _define(name, "floats", function) for name, function in _LIBM.items()}

@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 
 from netkiln import ops
+from netkiln.base import dtypes
 from netkiln.base.dtypes import INT64
+from netkiln.base.errors import ModelError
 from netkiln.frontends.aten.errors import Invalid, OutOfRange, SymbolicSize
-from netkiln.ir import Size, Value
-from netkiln.ir.types import format_shape
+from netkiln.ir import Size, Value, dim
+from netkiln.ir.types import fill_message, format_shape
 from netkiln.ops.core import Axes
 from netkiln.ops.dynamic import checked, read_sizes
 
@@ -54,3 +56,23 @@ def provided(x: Value, holds: Value, message: str) -> Value:
     """`x`, but the run fails with `message` unless every element of `holds` is true."""
     (failures,) = read_sizes(ops.cast(ops.reduce_max(~holds), INT64))
     return checked(x, lambda needs: needs.at_least(0, failures, message))
+
+
+def flat(x: Value) -> Value:
+    return ops.reshape(x, [x.size])
+
+
+def at_least(x: Value, size: Size, least: Size, message: str, error: type[ModelError] = Invalid) -> Value:
+    """`x`, provided that `size >= least`. If that is known to be false now, the error is an `error`."""
+    if dim.bounds(size - least)[1] < 0:
+        raise error(fill_message(message, size, least))
+    return checked(x, lambda needs: needs.at_least(size, least, message))
+
+
+def same_type(*values: Value) -> None:
+    names = list(dict.fromkeys(value.dtype.name for value in values))
+    require(len(names) == 1, f"expected tensors of one dtype, but got {' and '.join(names)}")
+
+
+def floats_only(x: Value) -> None:
+    require(dtypes.is_float(x.dtype), f"expected a floating point tensor, but got {x.dtype}")

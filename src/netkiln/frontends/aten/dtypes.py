@@ -1,6 +1,7 @@
 """PyTorch's element types, its numbers and its rules of type promotion."""
 
 import functools
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -9,7 +10,8 @@ import torch
 
 from netkiln import ops
 from netkiln.base import dtypes
-from netkiln.base.dtypes import BOOL, FLOAT64, INT64, DType
+from netkiln.base.dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType
+from netkiln.frontends.aten.arguments import provided
 from netkiln.frontends.aten.errors import Missing
 from netkiln.ir import Dim, Value
 from netkiln.ops.core import sizes
@@ -84,6 +86,11 @@ def promote_types(a: DType, b: DType) -> DType:
     return a if a == b else from_torch(torch.promote_types(to_torch(a), to_torch(b)))
 
 
+def promote_all(values: Iterable[Value]) -> DType:
+    """As for `cat`, where rank does not count."""
+    return functools.reduce(promote_types, (value.dtype for value in values))
+
+
 def float_type(*operands: Operand) -> DType:
     """The result's type for an operator, such as `sin`, that turns integers into floats."""
     dtype = result_type(*operands)
@@ -92,9 +99,29 @@ def float_type(*operands: Operand) -> DType:
 
 def computing(operand: Operand, dtype: DType) -> Value:
     """`operand` in the type that an operator whose result is `dtype` computes in."""
+    if isinstance(operand, Value) and operand.rank:
+        operand = ops.cast(operand, dtype)
     return tensor_of(operand, dtypes.arithmetic_dtype(dtype))
 
 
-def accumulating(dtype: DType) -> DType:
-    """The widest type of the same kind."""
-    return FLOAT64 if dtypes.is_float(dtype) else INT64
+def converted(x: Value, dtype: DType) -> Value:
+    """A cast as PyTorch's CPU does it, where a float that a small integer cannot hold wraps."""
+    wraps = dtypes.is_float(x.dtype) and dtypes.is_integer(dtype) and dtype.itemsize < 4
+    return ops.cast(ops.cast(x, INT64) if wraps else x, dtype)
+
+
+def stored(operand: Operand, dtype: DType) -> Value:
+    """An operand that is to be stored as it is. Unlike a tensor, a number must fit `dtype`."""
+    value = tensor_of(operand)
+    if isinstance(operand, Value) or dtype in (BOOL, value.dtype) or value.dtype == BOOL:
+        return ops.cast(value, dtype)
+    low, high = dtypes.finite_range(dtype)
+    if low == 0 and value.dtype == INT64:
+        low = -high  # these wrap
+    wide = ops.cast(value, FLOAT64)
+    fits = (wide >= float(low)) & (wide <= float(high))
+    if dtypes.is_float(dtype):
+        fits = fits | ~(ops.absolute(wide) < np.inf)
+    if dtype == FLOAT32 and not isinstance(operand, int | float):
+        return ops.cast(value, dtype)  # too common to pay for a check at each run
+    return provided(ops.cast(value, dtype), fits, f"value cannot be converted to type {dtype} without overflow")

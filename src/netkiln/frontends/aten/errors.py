@@ -1,5 +1,8 @@
 """netkiln's errors that are also the kinds that PyTorch raises, so that a caller may catch either."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from netkiln.base.errors import ModelError, UnsupportedError
 
 
@@ -17,3 +20,12 @@ class Missing(UnsupportedError, NotImplementedError):
 
 class SymbolicSize(Missing):
     """The operator can be lowered once its sizes are numbers."""
+
+
+@contextmanager
+def index_errors() -> Iterator[None]:
+    """For where PyTorch blames the indices when shapes do not fit."""
+    try:
+        yield
+    except ModelError as error:
+        raise OutOfRange(str(error)) from None

@@ -15,8 +15,8 @@ from netkiln.frontends.aten.errors import Invalid, Missing
 
 Lowering = TypeVar("Lowering", bound=Callable[..., Any])
 
-# A graph has one device, and its values have no layout.
-_IGNORED = frozenset({"device", "layout", "pin_memory", "memory_format", "non_blocking"})
+# A graph has one device and one source of random numbers, and its values have no layout.
+_IGNORED = frozenset({"device", "layout", "pin_memory", "memory_format", "non_blocking", "generator"})
 _ENTRIES: dict[str, Callable[..., Any]] = {}
 
 
@@ -77,6 +77,8 @@ def lower(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any
         raise Missing(f"netkiln lacks the operator {op}")
     if kwargs.get("layout") not in (None, torch.strided):
         raise Missing(f"{op}: the layout {kwargs['layout']} is not supported")
+    if any(isinstance(each, torch.Generator) for each in (*args, *kwargs.values())):
+        raise Missing(f"{op}: a generator of its own is not supported")
     positional, keywords = _arrange(op, args, kwargs)
     try:
         return entry(*positional, **keywords)

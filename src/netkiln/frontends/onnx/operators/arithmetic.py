@@ -12,6 +12,7 @@ from netkiln.ir import Value
 from netkiln.ops.core import as_array, as_sizes
 from netkiln.ops.elementwise import LIBM, bitwise_and, bitwise_not
 from netkiln.ops.nn import widening
+from netkiln.ops.numerics import floored_remainder, sign
 
 
 def _register_unary(name: str, since: int, function: Callable[[Value], Value]) -> None:
@@ -112,8 +113,7 @@ def Erf(x: Value) -> Value:
 
 @onnx_op(since=9)
 def Sign(x: Value) -> Value:
-    sign = ops.cast(x > 0, x.dtype) - ops.cast(x < 0, x.dtype)
-    return ops.where(ops.is_nan(x), x, sign) if dtypes.is_float(x.dtype) else sign
+    return ops.where(ops.is_nan(x), x, sign(x)) if dtypes.is_float(x.dtype) else sign(x)
 
 
 @onnx_op(since=10)
@@ -125,18 +125,6 @@ def IsInf(x: Value, *, detect_negative: int = 1, detect_positive: int = 1) -> Va
 @onnx_op(since=10)
 def Mod(a: Value, b: Value, *, fmod: int = 0) -> Value:
     return ops.remainder(a, b) if fmod else floored_remainder(a, b)
-
-
-@widening
-def floored_remainder(a: Value, b: Value) -> Value:
-    """Python's `a % b`, which has the sign of `b`."""
-    rest = ops.remainder(a, b)
-    if dtypes.is_float(a.dtype):
-        signed_zero = ops.where(b < 0, ops.constant(-0.0, a.dtype), 0.0)
-        return ops.where(ops.equal(rest, 0), signed_zero, ops.where((rest < 0) ^ (b < 0), rest + b, rest))
-    if not dtypes.is_signed(a.dtype):
-        return rest
-    return ops.where(ops.where(b < 0, rest > 0, rest < 0), rest + b, rest)
 
 
 @onnx_op()

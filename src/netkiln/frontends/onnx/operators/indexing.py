@@ -8,12 +8,12 @@ from netkiln.base.dtypes import INT64
 from netkiln.base.errors import ModelError
 from netkiln.base.limits import MAX_RANK
 from netkiln.frontends.deferred import known_size
-from netkiln.frontends.onnx.operators.arithmetic import floored_remainder
 from netkiln.frontends.onnx.registry import choose, onnx_op
 from netkiln.ir import Needs, Shape, Value
 from netkiln.ops.core import as_value, normalize_axis, with_size
 from netkiln.ops.dynamic import checked
 from netkiln.ops.indexing import Combine, along_axis, positions
+from netkiln.ops.numerics import floored_remainder
 
 _REDUCTIONS: dict[str, Combine] = {
     "none": "replace",

@@ -1,6 +1,5 @@
 """Operators that combine the elements along axes."""
 
-import math
 from collections.abc import Callable, Sequence
 
 from netkiln import ops
@@ -13,6 +12,7 @@ from netkiln.ops.core import Axes, normalize_axes, normalize_axis
 from netkiln.ops.dynamic import checked
 from netkiln.ops.movement import pad_axis
 from netkiln.ops.nn import widening
+from netkiln.ops.numerics import log_sum_exp
 from netkiln.ops.reduction import Reducer, arg_extreme, identity_of
 
 _Reduction = Callable[[Value, Axes], Value]
@@ -28,17 +28,11 @@ def _in_floats(reduction: _Reduction) -> _Reduction:
     return computed
 
 
-def _log_sum_exp(x: Value, axes: Axes) -> Value:
-    largest = ops.reduce_max(x, axes)
-    shift = ops.where(ops.absolute(largest) < math.inf, largest, 0)
-    return ops.log(ops.reduce_sum(ops.exp(x - shift), axes)) + shift
-
-
 _REDUCTIONS: dict[str, _Reduction] = {
     "ReduceL1": lambda x, axes: ops.reduce_sum(ops.absolute(x), axes),
     "ReduceL2": _in_floats(lambda x, axes: ops.sqrt(ops.reduce_sum(x * x, axes))),
     "ReduceLogSum": _in_floats(lambda x, axes: ops.log(ops.reduce_sum(x, axes))),
-    "ReduceLogSumExp": _in_floats(_log_sum_exp),
+    "ReduceLogSumExp": _in_floats(log_sum_exp),
     "ReduceMax": ops.reduce_max,
     "ReduceMean": ops.mean,
     "ReduceMin": ops.reduce_min,

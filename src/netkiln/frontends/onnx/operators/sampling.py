@@ -1,6 +1,5 @@
 """Operators that draw random numbers."""
 
-import math
 import struct
 from collections.abc import Sequence
 
@@ -14,6 +13,7 @@ from netkiln.frontends.onnx.registry import onnx_op
 from netkiln.frontends.onnx.tensors import dtype_of
 from netkiln.ir import Shape, Value
 from netkiln.ops.core import as_array
+from netkiln.ops.numerics import box_muller
 
 
 def _draw(shape: Shape, dtype: DType, seed: float | None) -> Value:
@@ -29,10 +29,7 @@ def _uniform(shape: Shape, dtype: DType, low: float, high: float, seed: float | 
 
 
 def _normal(shape: Shape, dtype: DType, mean: float, scale: float, seed: float | None) -> Value:
-    """The Box-Muller transform."""
-    radius = ops.sqrt(ops.log(1 - _draw(shape, dtype, seed)) * -2)
-    angle = _draw(shape, dtype, seed) * math.tau
-    return ops.cast(radius * ops.cos(angle) * scale + mean, dtype)
+    return ops.cast(box_muller(_draw(shape, dtype, seed), _draw(shape, dtype, seed)) * scale + mean, dtype)
 
 
 def _dtype_like(x: Value, code: int | None) -> DType:

@@ -1,14 +1,14 @@
 """Operators that pick elements by their values."""
 
 from netkiln import ops
-from netkiln.base.dtypes import BOOL, INT64
+from netkiln.base.dtypes import BOOL
 from netkiln.base.errors import ModelError
 from netkiln.frontends.deferred import sizes_in
 from netkiln.frontends.onnx.registry import onnx_op
 from netkiln.ir import Size, Value, dim
 from netkiln.ops.core import normalize_axis
 from netkiln.ops.indexing import along_axis
-from netkiln.ops.movement import pad_axis
+from netkiln.ops.selection import Groups, ascending, group_rows, inverted, nonzero, row_order
 
 
 def _top(x: Value, count: Size, axis: int, largest: bool) -> tuple[Value, Value]:
@@ -29,14 +29,7 @@ def TopK(x: Value, k: Value, *, axis: int = -1, largest: int = 1, sorted: int = 
 
 @onnx_op(since=9)
 def NonZero(x: Value) -> Value:
-    flat = ops.flat_nonzero(ops.cast(x, BOOL))
-    if not x.rank:
-        return ops.full([0, flat.size], 0, INT64)
-    coordinates = []
-    for size in reversed(x.shape[1:]):
-        coordinates.append(ops.remainder(flat, size))
-        flat = flat / size
-    return ops.stack([flat, *reversed(coordinates)], 0)
+    return nonzero(x, 0)
 
 
 @onnx_op(since=9)
@@ -54,41 +47,8 @@ def Unique(x: Value, *, axis: int | None = None, sorted: int = 1) -> tuple[Value
     slices = ops.move_axis(x, axis, 0)
     rows = ops.reshape(slices, [x.shape[axis], dim.product(slices.shape[1:])])
 
-    order = _row_order(rows)
-    starts_group = _differs_from_previous(ops.take(rows, order, 0))
-    groups = ops.cumulative(ops.cast(starts_group, INT64), "add", 0) - 1
-    firsts = ops.take(order, ops.flat_nonzero(starts_group), 0)
-    inverse = ops.take(groups, _inverted(order), 0)
+    groups = group_rows(rows, row_order(rows), nans_equal=True)
     if not sorted:
-        by_appearance = _ascending(firsts)
-        firsts, inverse = ops.take(firsts, by_appearance, 0), ops.take(_inverted(by_appearance), inverse, 0)
-    counts = ops.scatter(ops.full(firsts.shape, 0, INT64), [inverse], ops.constant(1, INT64), "add")
-    return ops.take(x, firsts, axis), firsts, inverse, counts
-
-
-def _ascending(keys: Value) -> Value:
-    return ops.top_indices(keys, keys.size, 0, largest=False)
-
-
-def _inverted(order: Value) -> Value:
-    return ops.scatter(order, [order], ops.iota(order.size))
-
-
-def _row_order(rows: Value) -> Value:
-    """Sorts a matrix's rows like words: by stable sorts of its columns, the last one first."""
-    count, width = rows.shape
-    if width in (0, 1):
-        return _ascending(rows[:, 0]) if width else ops.iota(count)
-
-    def sort_by_column(step: Value, order: Value) -> tuple[bool, list[Value], list[Value]]:
-        keys = ops.gather(rows, [order, -1 - step])
-        return True, [ops.take(order, _ascending(keys), 0)], []
-
-    (order,), _ = ops.loop(width, [ops.iota(count)], sort_by_column)
-    return order
-
-
-def _differs_from_previous(rows: Value) -> Value:
-    previous = pad_axis(rows, 0, 1, -1)
-    same = ops.equal(rows, previous) | (ops.is_nan(rows) & ops.is_nan(previous))
-    return ops.reduce_max(~same, 1, keepdims=False) | ops.equal(ops.iota(rows.shape[0]), 0)
+        by_appearance = ascending(groups.firsts)
+        groups = Groups(ops.take(groups.firsts, by_appearance, 0), ops.take(inverted(by_appearance), groups.inverse, 0))
+    return ops.take(x, groups.firsts, axis), groups.firsts, groups.inverse, groups.counts
