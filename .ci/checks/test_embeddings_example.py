@@ -42,7 +42,7 @@ async def served_embeddings(models):
 
     try:
         apart = np.concatenate(await asyncio.gather(*(embed([text]) for text in TEXTS)))
-        assert core.find("minilm").statistics.execution_count < len(TEXTS)
+        assert core.catalog.find("minilm").statistics.execution_count < len(TEXTS)
         return apart, await embed(TEXTS)
     finally:
         await core.stop()

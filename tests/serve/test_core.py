@@ -60,7 +60,7 @@ async def test_a_model_describes_itself_and_requests_are_checked(tmp_path, add):
     nk.compile(parse(SCALE.format(3))).save(tmp_path / "saved/3/model.kiln")
     core = await started(tmp_path)
     assert await call(core, "saved", [[1, 2]] * 100) == [[3, 6]] * 100
-    config = as_json(core.find("double").config)
+    config = as_json(core.catalog.find("double").config)
     assert (config["platform"], config["input"][0]["dims"]) == ("onnxruntime_onnx", [-1])
     for name, x, dtype, fields, words in [
         ("double", [1], np.float32, {}, r"shape \[1\].*\[-1, -1\]"),
@@ -81,7 +81,7 @@ async def test_files_from_windows_work(tmp_path, add, encoding):
     add("model", SCALE.format(2), config.encode(encoding))
     (tmp_path / "model/labels.txt").write_bytes("caf\u00e9\r\n\r\ntea\r\n".encode(encoding))
     core = await started(tmp_path)
-    assert core.find("model").labels == {"y": ["caf\u00e9", "", "tea"]}
+    assert core.catalog.find("model").labels == {"y": ["caf\u00e9", "", "tea"]}
     await core.stop()
 
 
@@ -102,10 +102,10 @@ async def test_a_mistake_is_reported_with_its_line_and_other_models_load(tmp_pat
     add("bad", SCALE.format(2), f"# a comment\nmax_batch_size: 2\n{line}\n")
     core = await started(tmp_path)
     with pytest.raises(ServeError, match=rf"config\.pbtxt:3: .*{words}"):
-        core.find("bad")
-    assert [each["state"] for each in core.index()] == ["UNAVAILABLE", "READY"]
+        core.catalog.find("bad")
+    assert [each["state"] for each in core.catalog.index()] == ["UNAVAILABLE", "READY"]
     assert not core.is_ready
-    await core.unload("bad")
+    await core.control.unload("bad")
     assert core.is_ready
     await core.stop()
 
@@ -119,9 +119,13 @@ async def test_version_policies_and_gpu_settings(tmp_path, add, caplog):
     add("gpu", SCALE.format(2), "instance_group [{ kind: KIND_GPU count: 2 gpus: 0 }] optimization { cuda {} }")
     with caplog.at_level(logging.WARNING):
         core = await started(tmp_path)
-    assert [[each.version for each in core.versions(name)] for name in policies] == [[1, 2, 10], [2, 10], [1, 10]]
+    assert [[each.version for each in core.catalog.versions(name)] for name in policies] == [
+        [1, 2, 10],
+        [2, 10],
+        [1, 10],
+    ]
     assert [await call(core, "all", [[1]], version=version) for version in ("", "2")] == [[[10]], [[2]]]
-    assert len(core.find("gpu").instances) == 2
+    assert len(core.catalog.find("gpu").instances) == 2
     assert ["GPU" in record.message for record in caplog.records] == [True]
     await core.stop()
 
@@ -134,7 +138,7 @@ async def test_batches_join_alike_requests_and_a_bad_one_fails_alone(tmp_path, a
     core = await started(tmp_path)
     rows = [[[n] * (1 + n % 2)] for n in range(16)]
     assert await asyncio.gather(*(call(core, "double", x) for x in rows)) == [[[2 * n for n in x[0]]] for x in rows]
-    assert {size: each.count for size, each in core.find("double").statistics.batches.items()} == {4: 4}
+    assert {size: each.count for size, each in core.catalog.find("double").statistics.batches.items()} == {4: 4}
     calls = (call(core, "table", [[n]], np.int64) for n in (0, 7, 1))
     first, bad, last = await asyncio.gather(*calls, return_exceptions=True)
     assert (first, bad.status, last) == ([[5]], Status.INVALID_ARG, [[6]])
@@ -146,7 +150,7 @@ async def test_a_queue_has_priorities_a_bound_timeouts_and_cancellation(tmp_path
     policy = "priority_levels: 2 default_priority_level: 2 default_queue_policy { max_queue_size: 4 }"
     add("model", SCALE.format(2), f"max_batch_size: 1 dynamic_batching {{ {policy} }}")
     core, answers = await started(tmp_path), []
-    model, held = core.find("model"), []
+    model, held = core.catalog.find("model"), []
     run = model.instances[0].execute
     model.instances[0].execute = lambda *arguments: held.append(arguments)
 
@@ -192,7 +196,7 @@ async def test_a_sequence_outlives_a_reload_but_not_its_idle_time(tmp_path, add)
     core = await started(tmp_path)
     await call(core, "total", [[5]], sequence_id=1, sequence_start=True)
     add("total", config=TOTAL_CONFIG.format(1000, ""))
-    await core.load("total")
+    await core.control.load("total")
     assert await call(core, "total", [[1]], sequence_id=1, sequence_end=True) == [[6]]
     await call(core, "total", [[5]], sequence_id=2, sequence_start=True)
     await asyncio.sleep(0.05)
@@ -221,9 +225,9 @@ async def test_an_ensemble_loads_its_steps_and_runs_them_in_any_written_order(tm
     assert await asyncio.gather(*(call(core, "outer", [[n]]) for n in range(20))) == [[[8 * n]] for n in range(20)]
     for name, words in (("gap", "pbtxt:2: .*'nowhere'"), ("loop", "contain each other")):
         with pytest.raises(ServeError, match=words):
-            await core.load(name)
-    await core.unload("double")
-    assert not core.is_model_ready("outer")
+            await core.control.load(name)
+    await core.control.unload("double")
+    assert not core.catalog.is_model_ready("outer")
     await core.stop()
 
 
@@ -238,11 +242,11 @@ async def test_reloads_under_traffic_drop_nothing_and_a_failed_one_changes_nothi
 
     clients = asyncio.gather(*(client() for _ in range(8)))
     add("model", SCALE.format(3), version=2)
-    await core.load("model")
+    await core.control.load("model")
     (tmp_path / "model/3").mkdir()
     (tmp_path / "model/3/model.onnx").write_text("not a model")
     with pytest.raises(ServeError, match="not an ONNX model"):
-        await core.load("model")
+        await core.control.load("model")
     last = asyncio.ensure_future(call(core, "model", [[2]]))
     await asyncio.sleep(0)
     is_over = True
@@ -254,10 +258,10 @@ async def test_reloads_under_traffic_drop_nothing_and_a_failed_one_changes_nothi
 @in_event_loop
 async def test_a_model_can_be_uploaded_but_only_into_its_own_folder(tmp_path):
     core, contents = await started(tmp_path), parse(SCALE.format(4)).SerializeToString()
-    await core.load("sent", json.dumps({"backend": "onnxruntime"}), {"1/model.onnx": contents})
+    await core.control.load("sent", json.dumps({"backend": "onnxruntime"}), {"1/model.onnx": contents})
     assert await call(core, "sent", [[1]]) == [[4]]
     with pytest.raises(ServeError, match="outside"):
-        await core.load("sent", "{}", {"../model.onnx": contents})
+        await core.control.load("sent", "{}", {"../model.onnx": contents})
     await core.stop()
 
 
@@ -265,11 +269,11 @@ async def test_a_model_can_be_uploaded_but_only_into_its_own_folder(tmp_path):
 async def test_control_is_off_by_default_and_polling_follows_the_folder(tmp_path, add):
     core = await started(tmp_path, control="poll", poll_seconds=0.02)
     with pytest.raises(ServeError, match="model-control-mode=explicit"):
-        await core.load("model")
+        await core.control.load("model")
     add("model", SCALE.format(2))
-    while not core.is_model_ready("model"):
+    while not core.catalog.is_model_ready("model"):
         await asyncio.sleep(0.02)
     (tmp_path / "model").rename(tmp_path / ".hidden")
-    while core.is_model_ready("model"):
+    while core.catalog.is_model_ready("model"):
         await asyncio.sleep(0.02)
     await core.stop()

@@ -34,8 +34,8 @@ async def test_either_way_gives_the_same_answers_and_statistics(pair, is_direct)
     async with serving(pair) as core:
         for code, start in cases.items():
             assert (await run(core, "a", code)).startswith(start)
-        seen_by_the_core = core.find("b").statistics.success.count
-        statistics = core.find("b").statistics.current()
+        seen_by_the_core = core.catalog.find("b").statistics.success.count
+        statistics = core.catalog.find("b").statistics.current()
     assert seen_by_the_core == (0 if is_direct else 3)
     assert (statistics.success.count, statistics.inference_count, statistics.execution_count) == (3, 3, 5)
     assert statistics.failures == {"BACKEND": 2, "OTHER": 1}
@@ -67,7 +67,7 @@ async def test_a_stream_can_be_read_and_abandoned(pair):
             await run(core, "a", f"str([*map(read, to('b', {finite!r}).exec(decoupled=True))])") == "['1', '2', None]"
         )
         assert await run(core, "a", f"read(next(to('b', {endless!r}).exec(decoupled=True)))") == "1"
-        await until(lambda: not core.find("b").is_busy)
+        await until(lambda: not core.catalog.find("b").is_busy)
         assert "call it with decoupled=True" in await run(core, "a", "call('b', '1')")
 
 
@@ -105,9 +105,9 @@ async def test_crossed_calls_do_not_deadlock(pair):
 async def test_a_direct_call_fails_only_if_it_was_running_when_the_callee_died(pair):
     async with serving(pair) as core:
         assert "did not answer" in await run(core, "a", "call('b', 'os._exit(1)')")
-        await until(lambda: core.find("b").statistics.fail.count == 1 and core.is_ready)
+        await until(lambda: core.catalog.find("b").statistics.fail.count == 1 and core.is_ready)
         assert await run(core, "a", "call('b', '1')") == "1"
-        await core.load("a")  # which asks for a socket at once
+        await core.control.load("a")  # which asks for a socket at once
         assert await run(core, "a", "call('b', '1')") == "1"
         await run(core, "b", "os._exit(1)")
         await until(lambda: core.is_ready)
@@ -121,7 +121,7 @@ async def test_a_reload_finishes_a_direct_call_and_takes_the_next(pair):
         slow = "mark('busy')\nwait_for('go')\nos.getpid()"
         calls = asyncio.gather(run(core, "a", f"call('b', {slow!r})"), run(core, "a", "call('b', 'os.getpid()')"))
         await until((pair / "busy").exists)
-        await core.load("b")
+        await core.control.load("b")
         (pair / "go").touch()
         assert await calls == [old, await run(core, "b", "os.getpid()")]
 
@@ -141,6 +141,6 @@ async def test_the_example():
     first, second = np.random.default_rng(0).random((2, 16), np.float32)
     async with serving(Path(__file__).parents[2] / "examples/bls/models") as core:
         response = await core.infer(Request("bls_fp32", inputs={"INPUT0": first, "INPUT1": second}))
-        assert [model.statistics.current().success.count for model in core.models()] == [1, 1, 1]
+        assert [model.statistics.current().success.count for model in core.catalog.models()] == [1, 1, 1]
     np.testing.assert_array_equal(response.outputs["OUTPUT0"], first + second)
     np.testing.assert_array_equal(response.outputs["OUTPUT1"], first - second)

@@ -30,7 +30,7 @@ async def test_what_a_model_is_given(tmp_path, capfd):
     (folder / "neighbour.py").write_text("VALUE = 7")
     async with serving(tmp_path) as core:
         arguments = json.loads(await run(core, "m", "json.dumps(self.args)"))
-        assert json.loads(arguments.pop("model_config")) == as_json(core.find("m").config)
+        assert json.loads(arguments.pop("model_config")) == as_json(core.catalog.find("m").config)
         assert arguments == {
             "model_instance_kind": "CPU",
             "model_instance_name": "m_0_0",
@@ -121,7 +121,7 @@ async def test_a_model_that_cannot_load_says_why(tmp_path):
             assert words in core.failures[name]
         write(tmp_path, "fine", source="def (")
         with pytest.raises(ServeError, match="SyntaxError"):
-            await core.load("fine")
+            await core.control.load("fine")
         assert await run(core, "fine", "1") == "1"
 
 

@@ -32,7 +32,7 @@ async def test_only_the_request_that_was_running_fails(tmp_path):
         )
         assert await before == ["before"]
         assert await fatal == ["INTERNAL: model 'm' did not answer: its process exited with status 7"]
-        assert not core.is_model_ready("m")
+        assert not core.catalog.is_model_ready("m")
         assert not core.is_ready
         assert await asyncio.gather(*behind) == [[str(number)] for number in range(40)]
         assert core.is_ready

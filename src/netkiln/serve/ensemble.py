@@ -40,7 +40,7 @@ async def load(setup: Setup) -> list[Instance]:
     signature = setup.complete()
     _check_flow(setup.core, signature, steps)
     policy = setup.config.model_transaction_policy
-    policy.decoupled = any(setup.core.find(step.model, step.version).is_decoupled for step in steps)
+    policy.decoupled = any(setup.core.catalog.find(step.model, step.version).is_decoupled for step in steps)
     return [Ensemble(setup.core, steps, policy.decoupled)]
 
 
@@ -60,7 +60,7 @@ def _check_flow(core: Core, signature: Signature, steps: list[_Step]) -> None:
             raise ConfigError(f"no input or earlier step gives the tensor '{tensor}'", f'"{tensor}"')
         waiting.remove(step)
         try:
-            model = core.find(step.model, step.version).signature
+            model = core.catalog.find(step.model, step.version).signature
         except ServeError as error:
             raise ConfigError(f"a step cannot run: {error}", f'"{step.model}"') from None
         for role, names, ports in (("input", step.inputs, model.inputs), ("output", step.outputs, model.outputs)):
@@ -89,7 +89,7 @@ class Ensemble:
 
     @property
     def is_ready(self) -> bool:
-        return all(self.core.is_model_ready(step.model, step.version) for step in self.steps)
+        return all(self.core.catalog.is_model_ready(step.model, step.version) for step in self.steps)
 
     def execute(self, batch: list[Request], done: Callable[[int], None]) -> None:
         (request,) = batch

@@ -53,20 +53,23 @@ _DATATYPES: dict[DType, str] = {}
 
 
 def dtype_of(datatype: str) -> DType:
-    if datatype not in _DTYPES:
+    try:
+        return _DTYPES[datatype]
+    except KeyError:
         if datatype not in _NUMPY_NAMES:
-            raise ServeError(f"there is no datatype '{datatype}'; there are {', '.join(_NUMPY_NAMES)}")
-        _DTYPES[datatype] = np.dtype(object) if datatype == "BYTES" else dtypes.as_dtype(_NUMPY_NAMES[datatype])
-    return _DTYPES[datatype]
+            raise ServeError(f"there is no datatype '{datatype}'; there are {', '.join(_NUMPY_NAMES)}") from None
+    dtype = np.dtype(object) if datatype == "BYTES" else dtypes.as_dtype(_NUMPY_NAMES[datatype])
+    return _DTYPES.setdefault(datatype, dtype)
 
 
 def datatype_of(dtype: DType) -> str:
-    if dtype not in _DATATYPES:
+    try:
+        return _DATATYPES[dtype]
+    except KeyError:
         datatype = next((key for key, name in _NUMPY_NAMES.items() if name == dtype.name), None)
-        if datatype is None:
-            raise ServeError(f"the protocol has no datatype for {dtype}", Status.UNSUPPORTED)
-        _DATATYPES[dtype] = datatype
-    return _DATATYPES[dtype]
+    if datatype is None:
+        raise ServeError(f"the protocol has no datatype for {dtype}", Status.UNSUPPORTED)
+    return _DATATYPES.setdefault(dtype, datatype)
 
 
 @dataclass(slots=True)

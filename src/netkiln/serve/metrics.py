@@ -6,7 +6,7 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, CollectorRegistry, Metri
 from prometheus_client.registry import Collector
 
 from netkiln.serve.core import Core
-from netkiln.serve.http.app import Call, Handler, Reply
+from netkiln.serve.http.calls import Call, Handler, Reply
 from netkiln.serve.messages import ServeError, Status
 from netkiln.serve.statistics import Statistics
 
@@ -36,7 +36,7 @@ class Metrics(Collector):
     def collect(self) -> Iterator[Metric]:
         models = [
             ({"model": model.name, "version": str(model.version)}, model.statistics.current())
-            for model in self._core.models()
+            for model in self._core.catalog.models()
         ]
         # The library would rename a counter to end in _total, so those are declared without a type.
         for name, meaning, read in _FIGURES:

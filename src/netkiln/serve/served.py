@@ -18,6 +18,10 @@ from netkiln.serve.statistics import Statistics
 _POLL_SECONDS = 0.01
 
 
+def _ignore(response: Response) -> None:
+    """For what comes after the final response."""
+
+
 class ServedModel:
     def __init__(
         self,
@@ -44,7 +48,10 @@ class ServedModel:
 
     @property
     def is_ready(self) -> bool:
-        return any(getattr(instance, "is_ready", instance.depth > 0) for instance in self.instances)
+        for instance in self.instances:  # noqa: SIM110, as `any` takes a microsecond of each request
+            if getattr(instance, "is_ready", instance.depth > 0):
+                return True
+        return False
 
     def submit(self, request: Request, respond: Callable[[Response], None]) -> None:
         arrived = time.monotonic_ns()
@@ -57,6 +64,7 @@ class ServedModel:
             request.respond = partial(self._respond, request, arrived)
             self.scheduler.enqueue(request)
         except ServeError as error:
+            request.respond = _ignore
             if self._open.pop(request, None) and self._order:
                 self._order.forget(request)
             self._count_failure(arrived, "REJECTED" if error.status is Status.UNAVAILABLE else "OTHER")
@@ -72,6 +80,7 @@ class ServedModel:
             except ServeError as error:
                 response = Response(error=error, final=response.final)
         if response.final:
+            request.respond = _ignore  # it refers to the request, whose inputs would wait for the garbage collector
             self._count(request, arrived, response.error)
         try:
             respond(response)

@@ -1,6 +1,7 @@
 """A model's inputs and outputs, and the checks of requests and responses against them. It can be pickled."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 
 from netkiln.base.dtypes import Array, DType
 from netkiln.serve.messages import Request, ServeError, Status, datatype_of
@@ -15,11 +16,10 @@ class Port:
     optional: bool = False
     reshape: tuple[int, ...] | None = None  # as the model sees it, if that differs
 
-    def fits(self, shape: tuple[int, ...], as_model: bool = False) -> bool:
-        wanted = self.reshape if as_model and self.reshape is not None else self.shape
-        if shape == wanted:
-            return True
-        return len(shape) == len(wanted) and all(want in (size, -1) for size, want in zip(shape, wanted, strict=True))
+
+@lru_cache(maxsize=1024)
+def _fits(shape: tuple[int, ...], wanted: tuple[int, ...]) -> bool:
+    return len(shape) == len(wanted) and all(want in (size, -1) for size, want in zip(shape, wanted, strict=True))
 
 
 def _recast(array: Array, old: tuple[int, ...], new: tuple[int, ...]) -> Array:
@@ -42,12 +42,12 @@ class Signature:
             self._check_names(request)
         for name, array in inputs.items():
             port = self.inputs[name]
-            if array.dtype != port.dtype or not port.fits(array.shape):
+            if array.dtype != port.dtype or not _fits(array.shape, port.shape):
                 raise ServeError(self._misfit("input", name, array, port, port.shape))
             if port.reshape is not None:
                 inputs[name] = _recast(array, port.shape, port.reshape)
         if self.max_batch_size and inputs:
-            sizes = {len(array) for array in inputs.values()}
+            sizes = set(map(len, inputs.values()))
             if len(sizes) > 1:
                 raise ServeError(f"the inputs for model '{self.model}' have different batch sizes: {sorted(sizes)}")
             request.batch_size = sizes.pop()
@@ -66,14 +66,14 @@ class Signature:
             if port is None:
                 problem = f"model '{self.model}' gave an output '{name}' that its configuration does not have"
                 raise ServeError(problem, Status.INTERNAL)
-            if array.dtype != port.dtype or not port.fits(array.shape, as_model=True):
-                raise ServeError(self._misfit("output", name, array, port, port.reshape or port.shape), Status.INTERNAL)
-        released = {name: outputs[name] for name in request.outputs if name in outputs}
-        for name, array in released.items():
-            port = self.outputs[name]
+            shape = port.shape if port.reshape is None else port.reshape
+            if array.dtype != port.dtype or not _fits(array.shape, shape):
+                raise ServeError(self._misfit("output", name, array, port, shape), Status.INTERNAL)
             if port.reshape is not None:
-                released[name] = _recast(array, port.reshape, port.shape)
-        return released
+                outputs = {**outputs, name: _recast(array, port.reshape, port.shape)}
+        if tuple(outputs) == request.outputs:
+            return outputs
+        return {name: outputs[name] for name in request.outputs if name in outputs}
 
     def _check_names(self, request: Request) -> None:
         if unknown := request.inputs.keys() - self.inputs.keys():

@@ -5,12 +5,12 @@ import gzip
 import json
 import socket
 from contextlib import ExitStack, closing, suppress
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from netkiln.serve.http.app import App, Reply
+from netkiln.serve.http.app import App
+from netkiln.serve.http.calls import Reply
 from netkiln.serve.http.compression import preferred_encoding
 from netkiln.serve.settings import Settings
 from tests.serve.transports.servers import json_request, wait_until
@@ -97,17 +97,18 @@ def test_the_bodies_in_progress_share_one_budget():
         await asyncio.sleep(0)
         return Reply()
 
-    async def receive():
-        return {"body": body, "more_body": False}
-
     async def send(message):
         statuses.append(message.get("status"))
 
+    async def call(app):
+        messages = asyncio.Queue()
+        messages.put_nowait({"type": "http.request", "body": body})
+        await app({"type": "http", "headers": [], "method": "POST", "path": "/"}, messages.get, send)
+
     async def overload():
-        app, state = App(lambda *_: handle, settings), {"connection": SimpleNamespace(output=SimpleNamespace())}
-        scope = {"headers": [], "method": "POST", "path": "/", "state": state}
+        app = App(lambda *_: handle, settings)
         for _ in range(2):
-            await asyncio.gather(*(app(scope, receive, send) for _ in range(6)))
+            await asyncio.gather(*(call(app) for _ in range(6)))
 
     asyncio.run(overload())
     assert list(filter(None, statuses)) == [503, 503, 200, 200, 200, 200] * 2

@@ -35,12 +35,12 @@ class Service:
         methods: dict[str, Callable[[Any], Fields | Awaitable[Fields]]] = {
             "ServerLive": lambda _: {"live": True},
             "ServerReady": lambda _: {"ready": core.is_ready},
-            "ModelReady": lambda asked: {"ready": core.is_model_ready(asked.name, asked.version)},
+            "ModelReady": lambda asked: {"ready": core.catalog.is_model_ready(asked.name, asked.version)},
             "ServerMetadata": lambda _: descriptions.server_metadata(),
             "ModelMetadata": lambda asked: descriptions.model_metadata(core, asked.name, asked.version),
-            "ModelConfig": lambda asked: {"config": core.find(asked.name, asked.version).config},
+            "ModelConfig": lambda asked: {"config": core.catalog.find(asked.name, asked.version).config},
             "ModelStatistics": lambda asked: descriptions.model_statistics(core, asked.name, asked.version),
-            "RepositoryIndex": lambda asked: {"models": core.index(asked.ready)},
+            "RepositoryIndex": lambda asked: {"models": core.catalog.index(asked.ready)},
             "RepositoryModelLoad": self._load,
             "RepositoryModelUnload": self._unload,
         }
@@ -112,12 +112,12 @@ class Service:
         return _HEALTH[self._core.is_ready]
 
     async def _load(self, asked: Any) -> Fields:
-        await self._core.load(asked.model_name, *load_arguments(values_of(asked.parameters)))
+        await self._core.control.load(asked.model_name, *load_arguments(values_of(asked.parameters)))
         return {}
 
     async def _unload(self, asked: Any) -> Fields:
         dependents = values_of(asked.parameters).get("unload_dependents", False)
-        await self._core.unload(asked.model_name, as_flag("unload_dependents", dependents))
+        await self._core.control.unload(asked.model_name, as_flag("unload_dependents", dependents))
         return {}
 
 

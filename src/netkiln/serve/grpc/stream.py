@@ -110,7 +110,7 @@ class Stream:
             request = exchange.request
             if classes:
                 exchange.classify = Classifier(self._core, request, classes)
-            if self._core.find(request.model, request.version).is_decoupled:
+            if self._core.catalog.find(request.model, request.version).is_decoupled:
                 self._order.pop()
                 exchange.is_decoupled = True
                 exchange.wants_empty_final = message.parameters["triton_enable_empty_final_response"].bool_param

@@ -1,126 +1,90 @@
 """A bare ASGI application: it checks the token, reads a body within the limits, and sends what a handler replies."""
 
 import asyncio
-import logging
-from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable
 from typing import Any, TypeAlias
 
-import orjson
-
-from netkiln.base.errors import Error
-from netkiln.serve.http.compression import compress, decompress, preferred_encoding
-from netkiln.serve.http.errors import HttpError, code_of, too_large
-from netkiln.serve.http.listener import Connection
+from netkiln.serve.http.calls import Call, Handler, Reply, encoded_aside, refusal
+from netkiln.serve.http.compression import decompress
+from netkiln.serve.http.errors import HttpError, too_large
 from netkiln.serve.messages import ServeError, Status
 from netkiln.serve.protocol import access
 from netkiln.serve.settings import Settings
 
-log = logging.getLogger("netkiln.serve")
-
-Headers: TypeAlias = Sequence[tuple[bytes, bytes]]
 Message: TypeAlias = dict[str, Any]
-JSON: Headers = ((b"content-type", b"application/json"),)
+Receive: TypeAlias = Callable[[], Awaitable[Message]]
 _OPEN_PATHS = ("/v2/health/live", "/v2/health/ready")  # probes seldom have a token
-_COMPRESSED_ASIDE = 2**18  # a reply of this many bytes is worth a thread
-
-
-@dataclass(slots=True)
-class Call:
-    headers: dict[bytes, bytes]
-    body: bytes
-    connection: Connection
-
-
-@dataclass(slots=True)
-class Reply:
-    body: bytes = b""
-    headers: Headers = JSON
-    code: int = 200
-
-
-Handler: TypeAlias = Callable[[Call], Awaitable[Reply]]
 
 
 class App:
     def __init__(self, route: Callable[[str, str], Handler], settings: Settings) -> None:
         """`route(method, path)` raises ServeError if there is no handler."""
-        self._route, self._token = route, settings.token
-        self._max_body, self._room = settings.max_body_bytes, settings.max_held_bytes
+        self._route, self._token, self._max_body = route, settings.token, settings.max_body_bytes
+        self.room = settings.max_held_bytes  # what the bodies in progress leave of their budget
 
-    async def __call__(
-        self, scope: Message, receive: Callable[[], Awaitable[Message]], send: Callable[[Message], Awaitable[None]]
-    ) -> None:
-        headers, connection, held = dict(scope["headers"]), scope["state"]["connection"], 0
+    async def __call__(self, scope: Message, receive: Receive, send: Callable[[Message], Awaitable[None]]) -> None:
+        if scope["type"] != "http":
+            raise ValueError(f"this application serves HTTP, not {scope['type']}")  # how ASGI has one decline
+        headers, held = dict(scope["headers"]), 0
         try:
-            if self._token is not None:
-                self._authorise(scope["path"], headers, self._token)
-            handler = self._route(scope["method"], scope["path"])
+            handler = self.admit(scope["method"], scope["path"].removeprefix(scope.get("root_path", "")), headers)
             body = await self._receive_body(headers, receive)
             held = self._hold(len(body))
-            reply = await handler(Call(headers, body, connection))
-            if b"accept-encoding" in headers and reply.body:
-                reply = await _compressed(reply, headers[b"accept-encoding"])
+            reply = await _unless_hung_up(handler(Call(headers, body)), receive)
+            reply = await encoded_aside(reply, headers.get(b"accept-encoding", b""))
         except Exception as error:
-            reply = _refusal(error)
+            reply = refusal(error)
         finally:
-            self._room += held
+            self.room += held
         length = (b"content-length", b"%d" % len(reply.body))
-        connection.output.is_corked = bool(reply.body) and scope["method"] != "HEAD"
         await send({"type": "http.response.start", "status": reply.code, "headers": [*reply.headers, length]})
         await send({"type": "http.response.body", "body": reply.body})
 
-    def _authorise(self, path: str, headers: dict[bytes, bytes], token: str) -> None:
-        if path not in _OPEN_PATHS and not access.is_authorised(headers.get(b"authorization", b""), token):
+    def admit(self, method: str, path: str, headers: dict[bytes, bytes]) -> Handler:
+        """Raises ServeError if a request's head is reason enough to refuse it."""
+        token = None if path in _OPEN_PATHS else self._token
+        if token is not None and not access.is_authorised(headers.get(b"authorization", b""), token):
             raise HttpError(401, access.REFUSAL, (b"www-authenticate", b"Bearer"))
-
-    async def _receive_body(self, headers: dict[bytes, bytes], receive: Callable[[], Awaitable[Message]]) -> bytes:
+        handler = self._route(method, path)
         if int(headers.get(b"content-length", 0)) > self._max_body:
             raise too_large(self._max_body)
+        return handler
+
+    async def _receive_body(self, headers: dict[bytes, bytes], receive: Receive) -> bytes:
         chunks, size = [], 0
         try:
             while True:
                 message = await receive()
-                if "body" not in message:
+                if message["type"] != "http.request":
                     raise ServeError("the client hung up")
-                chunks.append(message["body"])
+                chunks.append(message.get("body", b""))
                 size += self._hold(len(chunks[-1]))
                 if size > self._max_body:
                     raise too_large(self._max_body)
-                if not message["more_body"]:
+                if not message.get("more_body"):
                     break
         finally:
-            self._room += size
+            self.room += size
         body = b"".join(chunks)
         if b"content-encoding" in headers:
             return decompress(body, headers[b"content-encoding"], self._max_body)
         return body
 
     def _hold(self, size: int) -> int:
-        if size > self._room:
+        if size > self.room:
             raise ServeError("the server holds as much request data as it may; try again later", Status.UNAVAILABLE)
-        self._room -= size
+        self.room -= size
         return size
 
 
-async def _compressed(reply: Reply, accept_encoding: bytes) -> Reply:
-    encoding = preferred_encoding(accept_encoding)
-    if encoding is None:
-        return reply
-    if len(reply.body) < _COMPRESSED_ASIDE:
-        body = compress(reply.body, encoding)
-    else:
-        body = await asyncio.to_thread(compress, reply.body, encoding)
-    return Reply(body, [*reply.headers, (b"content-encoding", encoding)], reply.code)
-
-
-def _refusal(error: Exception) -> Reply:
-    if isinstance(error, ServeError):
-        code, message = code_of(error), error.message
-    elif isinstance(error, Error):
-        code, message = 400, str(error)
-    else:
-        log.error("a request over HTTP met a fault in the server", exc_info=error)
-        code, message = 500, f"a fault in the server, which its log describes: {type(error).__name__}"
-    body = orjson.dumps({"error": message.encode(errors="replace").decode() or "the request failed"})
-    return Reply(body, [*JSON, *(error.headers if isinstance(error, HttpError) else ())], code)
+async def _unless_hung_up(handling: Awaitable[Reply], receive: Receive) -> Reply:
+    """Once the body has been read, the only message left to come is that the client has gone."""
+    work, hang_up = asyncio.ensure_future(handling), asyncio.ensure_future(receive())
+    try:
+        await asyncio.wait([work, hang_up], return_when=asyncio.FIRST_COMPLETED)
+        if not work.done():
+            raise ServeError("the client hung up", Status.CANCELLED)
+        return work.result()
+    finally:
+        work.cancel()
+        hang_up.cancel()

@@ -19,6 +19,7 @@ from netkiln.serve.signature import Signature
 _JSON_NAMES: dict[type, str] = {dict: "an object", list: "a list", str: "a string"}
 _NUMBERS = {int, float}
 _VALUE_TYPES: dict[str, set[type]] = {"b": {bool}, "i": {int}, "u": {int}, "O": {str}}  # by NumPy's kind
+_TYPES_AS_IS = {**_VALUE_TYPES, "O": set[type]()}  # a string has to be encoded
 _BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 
@@ -31,6 +32,9 @@ class Wishes:
     classes: dict[str, int] = field(default_factory=dict)
 
 
+_NO_WISHES = Wishes()
+
+
 def read_request(model: str, version: str, body: bytes, header_length: int | None = None) -> tuple[Request, Wishes]:
     """The first `header_length` bytes are JSON, and the rest are the binary inputs, in order."""
     if header_length is None:
@@ -38,7 +42,8 @@ def read_request(model: str, version: str, body: bytes, header_length: int | Non
     elif header_length > len(body):
         raise ServeError(f"Inference-Header-Content-Length is {header_length}, but the body has {len(body)} bytes")
     document = read_json(body[:header_length])
-    request, wishes = Request(model, version), Wishes()
+    request = Request(model, version)
+    wishes = Wishes() if "parameters" in document or "outputs" in document else _NO_WISHES
     if "id" in document:
         request.id = member(document, "id", str, "")
     if "parameters" in document:
@@ -123,10 +128,15 @@ def _read_inputs(entries: list[Any], body: bytes, position: int, inputs: dict[st
         try:
             if name in inputs:
                 raise ServeError("it is given twice")
-            dtype, shape = dtype_of(member(entry, "datatype", str)), member(entry, "shape", list)
+            datatype, shape, data = entry.get("datatype"), entry.get("shape"), entry.get("data")
+            if type(datatype) is not str or type(shape) is not list:
+                datatype, shape = member(entry, "datatype", str), member(entry, "shape", list)
+            dtype = dtype_of(datatype)
             size = _binary_size(entry) if "parameters" in entry else None
             if size is None:
-                inputs[name] = from_values(_flat_values(member(entry, "data", list), dtype), dtype, shape)
+                if type(data) is not list or not _TYPES_AS_IS.get(dtype.kind, _NUMBERS).issuperset(map(type, data)):
+                    data = _flat_values(member(entry, "data", list), dtype)
+                inputs[name] = from_values(data, dtype, shape)
             elif size > len(body) - position:
                 raise ServeError(f"its binary_data_size is {size}, but only {len(body) - position} bytes are left")
             else:

@@ -2,7 +2,7 @@
 
 import base64
 import re
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import Any
 
@@ -10,18 +10,15 @@ import orjson
 
 from netkiln.serve.config import as_json
 from netkiln.serve.core import Core
-from netkiln.serve.http.app import JSON, Call, Handler, Reply
+from netkiln.serve.http.calls import Call, Handler, Reply
 from netkiln.serve.http.errors import HttpError
-from netkiln.serve.http.reading import Wishes, member, read_json, read_raw_request, read_request
-from netkiln.serve.http.writing import write_response
-from netkiln.serve.messages import Request, Response, ServeError, Status
+from netkiln.serve.http.inference import Inference
+from netkiln.serve.http.reading import member, read_json
+from netkiln.serve.messages import ServeError, Status
 from netkiln.serve.protocol import descriptions
-from netkiln.serve.protocol.classification import Classifier
 from netkiln.serve.protocol.parameters import NO_SHARED_MEMORY, as_flag, load_arguments
 from netkiln.serve.protocol.tensors import brief
 
-_HEADER_LENGTH = b"inference-header-content-length"
-_BINARY = (b"content-type", b"application/octet-stream")
 # A name may hold a slash here, so that the core can say what is wrong with it.
 _MODEL = r"/v2/models/(?P<name>.+?)(?:/versions/(?P<version>[^/]+))?"
 _SHARED_MEMORY = r"/v2/(?:system|cuda)sharedmemory(?:/region/[^/]+)?"
@@ -30,8 +27,8 @@ _SHARED_MEMORY = r"/v2/(?:system|cuda)sharedmemory(?:/region/[^/]+)?"
 class Routes:
     def __init__(self, core: Core) -> None:
         self._core = core
-        table: list[tuple[str, str, Callable[..., Awaitable[Reply]]]] = [
-            ("POST", _MODEL + "/infer", self._infer),
+        table: list[tuple[str, str, Callable[..., Any]]] = [
+            ("POST", _MODEL + "/infer", Inference),
             ("GET", _MODEL + "/ready", self._model_ready),
             ("GET", _MODEL + "/config", self._config),
             ("GET", _MODEL + "/stats", self._statistics),
@@ -58,33 +55,9 @@ class Routes:
                 if method not in methods:
                     allowed = ", ".join(methods)
                     raise HttpError(405, f"this path takes {allowed}, not {method}", (b"allow", allowed.encode()))
-                return partial(handler, **match.groupdict(""))
+                names = match.groupdict("")
+                return Inference(self._core, **names) if handler is Inference else partial(handler, **names)
         raise ServeError(f"there is nothing at {brief(path)}; the protocol's paths start with /v2", Status.NOT_FOUND)
-
-    async def _infer(self, call: Call, name: str, version: str) -> Reply:
-        model = self._core.find(name, version)
-        if model.is_decoupled:
-            raise ServeError(f"model '{name}' is decoupled, so it needs a gRPC stream", Status.UNSUPPORTED)
-        header_length = _header_length(call.headers[_HEADER_LENGTH]) if _HEADER_LENGTH in call.headers else None
-        if header_length == 0:
-            request, wishes = read_raw_request(name, version, call.body, model.signature)
-        else:
-            request, wishes = read_request(name, version, call.body, header_length)
-        body, json_length = write_response(request, await self._run(request, wishes, call), wishes)
-        return Reply(body, JSON if json_length is None else (_BINARY, (_HEADER_LENGTH, b"%d" % json_length)))
-
-    async def _run(self, request: Request, wishes: Wishes, call: Call) -> Response:
-        if call.connection.is_lost:
-            raise ServeError("the client hung up", Status.CANCELLED)
-        classify = Classifier(self._core, request, wishes.classes) if wishes.classes else None
-        call.connection.request = request
-        try:
-            response = await self._core.infer(request)
-        finally:
-            call.connection.request = None
-        if classify:
-            response.outputs = classify(response.outputs)
-        return response
 
     async def _ready(self, call: Call) -> Reply:
         if not self._core.is_ready:
@@ -92,7 +65,7 @@ class Routes:
         return Reply()
 
     async def _model_ready(self, call: Call, name: str, version: str) -> Reply:
-        if not self._core.is_model_ready(name, version):
+        if not self._core.catalog.is_model_ready(name, version):
             raise ServeError(f"model {brief(name)} is not ready")
         return Reply()
 
@@ -103,13 +76,13 @@ class Routes:
         return _json(descriptions.model_metadata(self._core, name, version))
 
     async def _config(self, call: Call, name: str, version: str) -> Reply:
-        return _json(as_json(self._core.find(name, version).config))
+        return _json(as_json(self._core.catalog.find(name, version).config))
 
     async def _statistics(self, call: Call, name: str = "", version: str = "") -> Reply:
         return _json(descriptions.model_statistics(self._core, name, version))
 
     async def _index(self, call: Call) -> Reply:
-        return _json(self._core.index(as_flag("ready", _optional_json(call).get("ready", False))))
+        return _json(self._core.catalog.index(as_flag("ready", _optional_json(call).get("ready", False))))
 
     async def _load(self, call: Call, name: str) -> Reply:
         parameters = _control_parameters(call)
@@ -119,12 +92,12 @@ class Routes:
                     parameters[key] = base64.b64decode("".join(value.split()), validate=True)
                 except (AttributeError, ValueError):
                     raise ServeError(f"parameter {brief(key)} must be a string of base64") from None
-        await self._core.load(name, *load_arguments(parameters))
+        await self._core.control.load(name, *load_arguments(parameters))
         return Reply()
 
     async def _unload(self, call: Call, name: str) -> Reply:
         dependents = as_flag("unload_dependents", _control_parameters(call).get("unload_dependents", False))
-        await self._core.unload(name, dependents)
+        await self._core.control.unload(name, dependents)
         return Reply()
 
 
@@ -157,9 +130,3 @@ def _control_parameters(call: Call) -> dict[str, Any]:
     if b"origin" in call.headers:
         raise HttpError(403, "a request with an Origin header, as from a web page, may not load or unload models")
     return dict(member(_optional_json(call), "parameters", dict, {}))
-
-
-def _header_length(text: bytes) -> int:
-    if not text.isdigit() or len(text) > 20:
-        raise ServeError(f"Inference-Header-Content-Length must be a byte count, not {brief(text.decode('latin-1'))}")
-    return int(text)

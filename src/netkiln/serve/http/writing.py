@@ -16,15 +16,16 @@ _FEW_VALUES = 64  # up to here, a list is quicker to make than an array for orjs
 
 def write_response(request: Request, response: Response, wishes: Wishes) -> tuple[bytes, int | None]:
     """Returns the body and, if binary outputs follow the JSON, the JSON's length."""
-    outputs, tails = [], []
+    outputs: list[dict[str, Any]] = []
+    tails = []
     for name, array in response.outputs.items():
-        output: dict[str, Any] = {"name": name, "datatype": datatype_of(array.dtype), "shape": array.shape}
+        datatype = datatype_of(array.dtype)
         if wishes.binary_by_output.get(name, wishes.binary):
             tails.append(to_bytes(array))
-            output["parameters"] = {"binary_data_size": len(tails[-1])}
+            parameters = {"binary_data_size": len(tails[-1])}
+            outputs.append({"name": name, "datatype": datatype, "shape": array.shape, "parameters": parameters})
         else:
-            output["data"] = _values(name, array.ravel())
-        outputs.append(output)
+            outputs.append({"name": name, "datatype": datatype, "shape": array.shape, "data": _values(name, array)})
     document: dict[str, Any] = {"model_name": request.model, "model_version": request.version}
     if request.id:
         document["id"] = request.id
@@ -37,12 +38,13 @@ def write_response(request: Request, response: Response, wishes: Wishes) -> tupl
     return (b"".join([text, *tails]), len(text)) if tails else (text, None)
 
 
-def _values(name: str, flat: Array) -> object:
-    if flat.dtype.kind == "O":
+def _values(name: str, array: Array) -> object:
+    flat = array if array.ndim == 1 else array.ravel()
+    if flat.dtype.hasobject:
         try:
             return [element.decode() for element in flat]
         except UnicodeDecodeError:
             raise ServeError(f"output '{name}' is not UTF-8, so JSON cannot hold it; ask for binary_data") from None
     if flat.size <= _FEW_VALUES:
         return flat.tolist()
-    return flat if flat.dtype.kind in "biu" else flat.astype(np.float64, copy=False)
+    return np.ascontiguousarray(flat, None if flat.dtype.kind in "biu" else np.float64)

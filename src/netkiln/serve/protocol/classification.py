@@ -18,7 +18,7 @@ class Classifier:
     """Made before the request runs, since the model may be gone by the time that it has answered."""
 
     def __init__(self, core: Core, request: Request, counts: dict[str, int]) -> None:
-        model = core.find(request.model, request.version)
+        model = core.catalog.find(request.model, request.version)
         self._counts, self._labels, self._is_batched = counts, model.labels, model.signature.max_batch_size > 0
 
     def __call__(self, outputs: dict[str, Array]) -> dict[str, Array]:

@@ -30,8 +30,8 @@ def server_metadata() -> dict[str, Any]:
 
 
 def model_metadata(core: Core, name: str, version: str) -> dict[str, Any]:
-    model = core.find(name, version)
-    versions = [model] if version else core.versions(name)
+    model = core.catalog.find(name, version)
+    versions = [model] if version else core.catalog.versions(name)
     return {
         "name": model.name,
         "versions": [str(number) for number in sorted(each.version for each in versions)],
@@ -44,10 +44,10 @@ def model_metadata(core: Core, name: str, version: str) -> dict[str, Any]:
 def model_statistics(core: Core, name: str, version: str) -> dict[str, Any]:
     """Without a name, of every model. Without a version, of every version."""
     if name:
-        found = core.find(name, version)
-        models = [found] if version else core.versions(name)
+        found = core.catalog.find(name, version)
+        models = [found] if version else core.catalog.versions(name)
     else:
-        models = core.models()
+        models = core.catalog.models()
     entries = []
     for model in models:
         figures = model.statistics.current()

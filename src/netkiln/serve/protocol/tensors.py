@@ -2,7 +2,8 @@
 
 import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -17,10 +18,11 @@ _LENGTH = struct.Struct("<I")  # stands before each element of a BYTES tensor
 def element_count(shape: Sequence[Any]) -> int:
     if len(shape) > MAX_RANK:
         raise ServeError(f"its shape has {len(shape)} axes, and the limit is {MAX_RANK}")
+    count = 1
     for size in shape:
         if type(size) is not int or size < 0:
             raise ServeError(f"its shape must hold whole numbers from 0 up, not {brief(size)}")
-    count: int = math.prod(shape)
+        count *= size
     if (count or math.prod(filter(None, shape))) > MAX_SIZE:
         raise ServeError(f"its shape {brief(list(shape))} is too large")
     return count
@@ -35,7 +37,7 @@ def from_bytes(data: bytes | memoryview, dtype: DType, shape: Sequence[int]) -> 
         raise ServeError(f"it has {len(data)} bytes of data, but {needed}")
     if dtype.kind == "b":
         return np.frombuffer(data, np.uint8).astype(bool).reshape(shape)
-    return np.frombuffer(data, dtype).reshape(shape).copy()  # aligned, writable, and free of the body
+    return np.ndarray(shape, dtype, bytearray(data))  # aligned, writable, and free of the body
 
 
 def to_bytes(array: Array) -> bytes:
@@ -50,7 +52,7 @@ def from_values(values: Sequence[Any], dtype: DType, shape: Sequence[int]) -> Ar
     if len(values) != count:
         raise ServeError(f"it has {len(values)} values, but shape {list(shape)} takes {count}")
     try:
-        return _convert(values, dtype).reshape(shape)
+        return _convert(values, dtype, shape)
     except (OverflowError, struct.error):
         raise ServeError(f"{brief(_misfit(values, dtype))} is out of range for {datatype_of(dtype)}") from None
 
@@ -65,25 +67,32 @@ def brief(value: object) -> str:
     return text if len(text) <= 100 else text[:100] + "..."
 
 
-def _convert(values: Sequence[Any], dtype: DType) -> Array:
-    if dtype.kind == "O":
-        return _objects(values)
-    if dtype.kind in "biu":
-        return np.array(values, dtype)
+def _convert(values: Sequence[Any], dtype: DType, shape: Sequence[int]) -> Array:
     if dtype.char in "efd":  # NumPy would let a large value become infinite
-        return np.frombuffer(bytearray(struct.pack(f"={len(values)}{dtype.char}", *values)), dtype)
-    wide = _convert(values, np.dtype(np.float32))
+        array = np.empty(shape, dtype)
+        _packer(len(values), dtype.char)(array, 0, *values)
+        return array
+    if dtype.kind in "biu":
+        return np.array(values, dtype).reshape(shape)
+    if dtype.kind == "O":
+        return _objects(values).reshape(shape)
+    wide = _convert(values, np.dtype(np.float32), shape)
     narrow = wide.astype(dtype)
     if np.any(np.isinf(narrow) & np.isfinite(wide)):
         raise OverflowError
     return narrow
 
 
+@lru_cache(maxsize=256)
+def _packer(count: int, code: str) -> Callable[..., None]:
+    return struct.Struct(f"={count}{code}").pack_into
+
+
 def _misfit(values: Sequence[Any], dtype: DType) -> Any:
     while len(values) > 1:
         half = len(values) // 2
         try:
-            _convert(values[:half], dtype)
+            _convert(values[:half], dtype, [half])
             values = values[half:]
         except (OverflowError, struct.error):
             values = values[:half]

@@ -7,7 +7,6 @@ import os
 import threading
 import traceback
 from functools import cached_property
-from itertools import zip_longest
 from pathlib import Path
 from time import perf_counter_ns
 from types import CoroutineType
@@ -18,7 +17,6 @@ from netkiln.serve.python import wire
 from netkiln.serve.python.api.errors import TritonModelException
 from netkiln.serve.python.api.requests import InferenceRequest
 from netkiln.serve.python.api.responses import InferenceResponse, Outlet
-from netkiln.serve.python.api.tensors import unpack_tensors
 from netkiln.serve.python.caller import Caller, task_callers
 from netkiln.serve.python.channel import Channel
 from netkiln.serve.python.flags import Flags
@@ -98,7 +96,7 @@ class ServerOutlet(Outlet):
 class Executor:
     def __init__(self, model: Any, is_decoupled: bool, caller: Caller, closing: threading.RLock) -> None:
         self.is_decoupled, self.caller, self.closing = is_decoupled, caller, closing
-        self._model = model
+        self._model, self._alone = model, (caller.model,)
         # A decoupled coroutine does not hold up the next batch while it waits.
         self._overlaps = is_decoupled and inspect.iscoroutinefunction(model.execute)
 
@@ -113,15 +111,15 @@ class Executor:
         name = self.caller.model
         requests, outlets, replies = [], [], []
         callers: tuple[str, ...] = ()
-        for key, its_callers, request_id, inputs, outputs, parameters, sequence, flags, timeout in batch:
+        for packed in batch:
+            key, its_callers = packed[0], packed[1]
             outlet = ServerOutlet(self, route, key)
-            if route.cancelled[key] and not sequence:  # a sequence's state needs every step
+            request = InferenceRequest.unpack(packed, name, outlet)
+            if route.cancelled[key] and not request.correlation_id():  # a sequence's state needs every step
                 replies.append(outlet.close_with_error("the request was cancelled", Status.CANCELLED))
                 continue
             if its_callers:
                 callers = tuple(dict.fromkeys(callers + its_callers)) if callers else its_callers
-            request = InferenceRequest(request_id, sequence, unpack_tensors(inputs), outputs, name, -1, flags, timeout)
-            request.attach(outlet, parameters)
             requests.append(request)
             outlets.append(outlet)
 
@@ -130,14 +128,16 @@ class Executor:
             self._schedule(self._execute_aside(requests, outlets, (*callers, name), route))
             outlets = []
         elif requests:
-            self.caller.callers = (*callers, name)
+            self.caller.callers = callers + self._alone
             try:
-                result = self.finish(self._model.execute(requests))
+                result = self._model.execute(requests)
+                if type(result) is not list:
+                    result = self.finish(result)
             except SystemExit:
                 raise
             except BaseException as error:  # a cancelled coroutine's is no Exception
                 result = error
-            self.caller.callers = (name,)
+            self.caller.callers = self._alone
         with self.closing:
             replies += self._conclude(outlets, result)
             route.reply(replies, perf_counter_ns() - started)
@@ -158,11 +158,13 @@ class Executor:
 
     def _conclude(self, outlets: list[ServerOutlet], result: Any) -> list[wire.Reply]:
         """The replies that follow from what `execute` returned or raised."""
-        is_usual = type(result) is list and len(result) == len(outlets) and not self.is_decoupled
-        if not is_usual and (problem := self._problem_with(result, len(outlets))):
-            return [outlet.close_with_error(problem) for outlet in outlets if not outlet.is_closed]
-        replies = []
-        for outlet, response in zip_longest(outlets, result or ()):
+        if type(result) is not list or len(result) != len(outlets) or self.is_decoupled:
+            if problem := self._problem_with(result, len(outlets)):
+                return [outlet.close_with_error(problem) for outlet in outlets if not outlet.is_closed]
+            result = result or [None] * len(outlets)
+        replies: list[wire.Reply] = []
+        for number, outlet in enumerate(outlets):
+            response = result[number]
             if outlet.is_closed or (response is None and (outlet.has_sender or self.is_decoupled)):
                 continue
             try:

@@ -44,22 +44,22 @@ class Switchboard:
                 case wire.CANCEL if key in self._open:
                     self._open[key].cancel()
                 case wire.IS_READY:
-                    self._respond(key, Response(parameters={"ready": self._core.is_model_ready(*arguments)}))
+                    self._respond(key, Response(parameters={"ready": self._core.catalog.is_model_ready(*arguments)}))
                 case wire.READ_METRIC:
                     self._respond(key, Response(parameters={"value": self._core.custom_metrics.find(*arguments).value}))
                 case wire.UPDATE_METRIC:
                     identity, action, amount = arguments
                     self._core.custom_metrics.find(*identity).update(action, amount)
                 case wire.LOAD:
-                    self._start(key, self._core.load(*arguments))
+                    self._start(key, self._core.control.load(*arguments))
                 case wire.UNLOAD:
-                    self._start(key, self._core.unload(*arguments))
+                    self._start(key, self._core.control.unload(*arguments))
         except Exception as error:  # the model would wait for ever
             self._refuse(key, error)
 
     def _infer(self, key: int, arguments: wire.Message) -> None:
         model, version, is_stream, callers, name, inputs, outputs, parameters, sequence, flags, timeout = arguments
-        if not is_stream and self._core.find(model, version).is_decoupled:
+        if not is_stream and self._core.catalog.find(model, version).is_decoupled:
             raise ServeError(f"model '{model}' is decoupled: call it with decoupled=True")
         request = Request(model, version, name, wire.unpack_arrays(inputs), outputs, parameters, sequence)
         request.callers, request.timeout_microseconds = callers, timeout
@@ -70,7 +70,7 @@ class Switchboard:
         self._core.submit(request, partial(self._respond, key))
 
     def _connect(self, key: int, name: str, version: str) -> None:
-        model = self._core.find(name, version)
+        model = self._core.catalog.find(name, version)
         reception = getattr(model.instances[0], "reception", None) if len(model.instances) == 1 else None
         if not (reception and model.is_ready and reception.connect(model, self._door)):
             raise ServeError(f"model '{name}' takes no direct calls", Status.UNSUPPORTED)

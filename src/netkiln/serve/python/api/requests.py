@@ -14,7 +14,7 @@ from netkiln.serve.python.api.control import server
 from netkiln.serve.python.api.errors import TritonModelException
 from netkiln.serve.python.api.parameters import as_text, checked
 from netkiln.serve.python.api.responses import InferenceResponse, InferenceResponseSender, Outlet
-from netkiln.serve.python.api.tensors import Tensor, pack_tensors
+from netkiln.serve.python.api.tensors import Tensor, pack_tensors, unpack_tensors
 from netkiln.serve.python.caller import Caller, task_callers
 
 TRITONSERVER_REQUEST_FLAG_SEQUENCE_START = wire.SEQUENCE_START
@@ -88,9 +88,13 @@ class InferenceRequest:
         self._model, self._version = model_name, model_version
         self._parameters = checked(parameters) if parameters else {}
 
-    def attach(self, outlet: Outlet, parameters: Parameters) -> None:
-        """Makes this a request from the server."""
-        self._outlet, self._parameters = outlet, parameters
+    @staticmethod
+    def unpack(packed: wire.Message, model: str, outlet: Outlet) -> InferenceRequest:
+        """A request from the server."""
+        self = object.__new__(InferenceRequest)
+        self._id, inputs, self._outputs, self._parameters, self._correlation_id, self._flags, self._timeout = packed[2:]
+        self._inputs, self._model, self._version, self._outlet = unpack_tensors(inputs), model, -1, outlet
+        return self
 
     def inputs(self) -> list[Tensor]:
         return list(self._inputs)
@@ -163,7 +167,7 @@ class InferenceRequest:
 
 
 def get_input_tensor_by_name(inference_request: InferenceRequest, name: str) -> Tensor | None:
-    for tensor in inference_request.inputs():
-        if tensor.name() == name:
+    for tensor in inference_request._inputs:
+        if tensor._name == name:
             return tensor
     return None

@@ -44,8 +44,11 @@ class InferenceResponse:
     @staticmethod
     def unpack(reply: wire.Reply) -> InferenceResponse:
         _, outputs, error, parameters, _ = reply
-        failure = TritonError(error[0], Status(error[1])) if error else None
-        return InferenceResponse(unpack_tensors(outputs or {}), failure, parameters)
+        self = object.__new__(InferenceResponse)
+        self._tensors = unpack_tensors(outputs) if outputs else []
+        self._error = TritonError(error[0], Status(error[1])) if error else None
+        self._parameters = parameters or {}
+        return self
 
 
 class Outlet:
@@ -87,7 +90,7 @@ class InferenceResponseSender:
 
 
 def get_output_tensor_by_name(inference_response: InferenceResponse, name: str) -> Tensor | None:
-    for tensor in inference_response.output_tensors():
-        if tensor.name() == name:
+    for tensor in inference_response._tensors:
+        if tensor._name == name:
             return tensor
     return None

@@ -16,6 +16,7 @@ from netkiln.serve.python.api.errors import TritonModelException
 # A call wakes a process with cold caches, so packing and unpacking take the usual case in as few steps as they can.
 _DTYPES = {datatype: dtype_of(datatype) for datatype in NUMBERS if datatype not in ("BF16", "BYTES")}
 _DATATYPES = {dtype: datatype for datatype, dtype in _DTYPES.items()}
+_new, _ndarray = object.__new__, np.ndarray  # CPython cannot cache NumPy's attributes, as it has a `__getattr__`
 
 
 def _sendable(name: str, array: Array) -> Array:
@@ -27,13 +28,13 @@ def _sendable(name: str, array: Array) -> Array:
 
 class Tensor:
     def __init__(self, name: str, array: Array) -> None:
-        if type(array) is not np.ndarray:
+        if type(array) is not _ndarray:
             if not isinstance(array, np.ndarray | np.generic):
                 raise TritonModelException(f"tensor '{name}' needs a NumPy array, not {type(array).__name__}")
             array = np.asarray(array)
-        self._name = name if type(name) is str else str(name)
         if not name:
             raise TritonModelException("a tensor needs a name")
+        self._name = name if type(name) is str else str(name)
         self._array = array if array.dtype in _DATATYPES else _sendable(name, array)
 
     @staticmethod
@@ -88,13 +89,12 @@ def pack_tensors(tensors: list[Tensor]) -> wire.PackedArrays:
 
 def unpack_tensors(packed: wire.PackedArrays) -> list[Tensor]:
     tensors = []
-    for name, parts in packed.items():
-        datatype, shape, data = parts
-        tensor = Tensor.__new__(Tensor)
+    for name, (datatype, shape, data) in packed.items():
+        tensor = _new(Tensor)
         tensor._name = name
-        if type(data) is bytes and datatype in _DTYPES:
-            tensor._array = np.ndarray(shape, _DTYPES[datatype], bytearray(data))
+        if datatype in _DTYPES:
+            tensor._array = _ndarray(shape, _DTYPES[datatype], bytearray(data))  # type: ignore[arg-type]
         else:
-            tensor._array = wire.unpack_array(parts)
+            tensor._array = wire.unpack_array(packed[name])
         tensors.append(tensor)
     return tensors

@@ -15,10 +15,18 @@ from netkiln.serve.python.execution import Executor
 from netkiln.serve.signature import Signature
 
 _GO_THROUGH_SERVER = wire.encode(())
+_Layout = dict[str, object]  # datatypes and shapes, by name
 
 
-def _layout(arrays: wire.PackedArrays) -> list[object]:
-    return [(name, datatype, shape) for name, (datatype, shape, _) in arrays.items()]
+def _is_laid_out_like(arrays: wire.PackedArrays, layout: _Layout) -> bool:
+    for name, packed in arrays.items():
+        if layout.get(name) != packed[:2]:
+            return False
+    return len(arrays) == len(layout)
+
+
+def _layout(arrays: wire.PackedArrays) -> _Layout:
+    return {name: packed[:2] for name, packed in arrays.items()}
 
 
 class Peer:
@@ -30,15 +38,15 @@ class Peer:
         self.connection, self._signature, self._numbers = connection, signature, shared.numbers
         self.is_owed_reply = self.is_dismissed = False
         self._admitted = Request(signature.model)
-        self._request_layout: object = None
-        self._response_layout: object = None
+        self._asked_outputs: tuple[str, ...] | None = None
+        self._request_layout: _Layout = {}
+        self._response_layout: _Layout = {}
         self._started_ns = 0
 
     def accept(self, message: wire.Message) -> wire.Message | None:
         """The request as the server would send it, or None if it is for the server to say what is wrong with it."""
         callers, request_id, inputs, outputs, parameters = message
-        layout = _layout(inputs), outputs
-        if layout != self._request_layout:
+        if outputs != self._asked_outputs or not _is_laid_out_like(inputs, self._request_layout):
             request = Request(self._signature.model, inputs=wire.unpack_arrays(inputs), outputs=outputs)
             try:
                 self._signature.admit(request)
@@ -46,7 +54,7 @@ class Peer:
                 self._send(_GO_THROUGH_SERVER)
                 return None
             request.inputs = {}
-            self._admitted, self._request_layout = request, layout
+            self._admitted, self._asked_outputs, self._request_layout = request, outputs, _layout(inputs)
         self.is_owed_reply, self._started_ns = True, time.time_ns()
         self._numbers[flags.DIRECT_STARTED] += 1
         return 0, callers, request_id, inputs, self._admitted.outputs, parameters, 0, 0, 0
@@ -80,10 +88,14 @@ class Peer:
                 self.connection.shutdown(socket.SHUT_RDWR)
 
     def _release(self, outputs: wire.PackedArrays) -> wire.PackedArrays:
-        if (layout := _layout(outputs)) != self._response_layout:
+        if not _is_laid_out_like(outputs, self._response_layout):
             self._signature.release(self._admitted, wire.unpack_arrays(outputs))
-            self._response_layout = layout
-        return {name: outputs[name] for name in self._admitted.outputs if name in outputs}
+            self._response_layout = _layout(outputs)
+        released = {}
+        for name in self._admitted.outputs:
+            if name in outputs:
+                released[name] = outputs[name]
+        return released
 
     def _send(self, data: bytes) -> None:
         try:  # noqa: SIM105, as `suppress` takes a microsecond

@@ -1,0 +1,63 @@
+"""What a handler is given and what it replies."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import orjson
+
+from netkiln.base.errors import Error
+from netkiln.serve.http.compression import compress, preferred_encoding
+from netkiln.serve.http.errors import HttpError, code_of
+from netkiln.serve.messages import ServeError
+
+log = logging.getLogger("netkiln.serve")
+
+Headers: TypeAlias = Sequence[tuple[bytes, bytes]]
+JSON: Headers = ((b"content-type", b"application/json"),)
+COMPRESSED_ASIDE = 2**18  # a reply of this many bytes is worth a thread
+
+
+@dataclass(slots=True)
+class Call:
+    headers: dict[bytes, bytes]
+    body: bytes
+
+
+@dataclass(slots=True)
+class Reply:
+    body: bytes = b""
+    headers: Headers = JSON
+    code: int = 200
+
+
+Handler: TypeAlias = Callable[[Call], Awaitable[Reply]]
+
+
+def encoded(reply: Reply, accept_encoding: bytes) -> Reply:
+    """Compressed, if the client takes that. Errors stay readable."""
+    encoding = preferred_encoding(accept_encoding)
+    if encoding is None or reply.code != 200 or not reply.body:
+        return reply
+    return Reply(compress(reply.body, encoding), [*reply.headers, (b"content-encoding", encoding)])
+
+
+async def encoded_aside(reply: Reply, accept_encoding: bytes) -> Reply:
+    """Likewise, but a large reply does not hold up the event loop."""
+    if len(reply.body) < COMPRESSED_ASIDE or not preferred_encoding(accept_encoding):
+        return encoded(reply, accept_encoding)
+    return await asyncio.to_thread(encoded, reply, accept_encoding)
+
+
+def refusal(error: Exception) -> Reply:
+    if isinstance(error, ServeError):
+        code, message = code_of(error), error.message
+    elif isinstance(error, Error):
+        code, message = 400, str(error)
+    else:
+        log.error("a request over HTTP met a fault in the server", exc_info=error)
+        code, message = 500, f"a fault in the server, which its log describes: {type(error).__name__}"
+    body = orjson.dumps({"error": message.encode(errors="replace").decode() or "the request failed"})
+    return Reply(body, [*JSON, *(error.headers if isinstance(error, HttpError) else ())], code)
