@@ -53,7 +53,7 @@ _UNARY: dict[str, Callable[[Value], Value]] = {
 }
 
 
-def _copy_sign(a: Value, b: Value) -> Value:
+def copy_sign(a: Value, b: Value) -> Value:
     return ops.where(sign_bit(b), -ops.absolute(a), ops.absolute(a))
 
 
@@ -61,7 +61,7 @@ def _atan2(y: Value, x: Value) -> Value:
     up, across = ops.absolute(y), ops.absolute(x)
     slope = ops.where(ops.equal(up, across), ops.cast(up > 0, y.dtype), up / across)  # not 0 / 0, nor inf / inf
     angle = LIBM["atan"](slope)
-    return _copy_sign(ops.where(sign_bit(x), math.pi - angle, angle), y)
+    return copy_sign(ops.where(sign_bit(x), math.pi - angle, angle), y)
 
 
 def _hypot(a: Value, b: Value) -> Value:
@@ -83,7 +83,7 @@ def _times_logarithm(logarithm: Callable[[Value], Value]) -> Callable[[Value, Va
 
 _BINARY: dict[str, Callable[[Value, Value], Value]] = {
     "atan2": _atan2,
-    "copysign": _copy_sign,
+    "copysign": copy_sign,
     "hypot": _hypot,
     "logaddexp": log_add_exp,
     "logaddexp2": lambda a, b: log_add_exp(a, b, math.log(2)),
