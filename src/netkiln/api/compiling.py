@@ -26,7 +26,7 @@ def compile(
     outputs: Sequence[str] | None = None,
     cache: bool = True,
 ) -> Model:
-    """Compiles an `.onnx` file, an `onnx.ModelProto` or an `nk.Graph` to native code.
+    """Compiles an `.onnx` or `.pt2` file, an `onnx.ModelProto`, an `ExportedProgram` or an `nk.Graph` to native code.
 
     `shapes` gives inputs' shapes by name: a number fixes a size, and a string leaves it free under that name.
     `threads` caps each call; the default is one for each core that the process may use. `outputs` picks any named

@@ -2,17 +2,19 @@
 
 import hashlib
 import os
+import sys
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from importlib import metadata
 from pathlib import Path
-from typing import TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 from google.protobuf.message import EncodeError
 from onnx import ModelProto
 
 from netkiln.base.dtypes import Array
-from netkiln.base.errors import FileError, InputError
+from netkiln.base.errors import FileError, InputError, UnsupportedError
 from netkiln.base.files import PathLike, reading
 from netkiln.base.lazy import cached_property
 from netkiln.formats import kiln
@@ -20,7 +22,10 @@ from netkiln.frontends import onnx
 from netkiln.ir import Graph
 from netkiln.passes.specialise import with_input_shapes
 
-ModelSource: TypeAlias = PathLike | ModelProto | Graph
+if TYPE_CHECKING:
+    from torch.export import ExportedProgram
+
+ModelSource: TypeAlias = "PathLike | ModelProto | ExportedProgram | Graph"
 Shapes: TypeAlias = Mapping[str, Sequence[int | str]]
 
 
@@ -68,8 +73,7 @@ class OnnxSource:
             return None
         for path in onnx.external_files(self.proto, self.folder):
             if path.stat().st_size:
-                with reading(path) as file:
-                    digests.append(hashlib.file_digest(file, "sha256").hexdigest())  # type: ignore[call-overload]
+                digests.append(_file_digest(path))
         return digests
 
     def graph(self, request: Request) -> Graph:
@@ -81,7 +85,51 @@ class OnnxSource:
         return Counter(str(node.op_type) for node in self.proto.graph.node)
 
 
-Source: TypeAlias = GraphSource | OnnxSource
+@dataclass(frozen=True)
+class TorchSource:
+    """PyTorch takes seconds to import, so a file that is in the compile cache does without."""
+
+    original: "ExportedProgram | PathLike"
+
+    @cached_property
+    def digest(self) -> list[str]:
+        if isinstance(self.original, str | os.PathLike):
+            return [_torch_version(), _file_digest(self.original)]
+        from netkiln.frontends.aten import importer
+
+        return [_torch_version(), importer.digest(self.original)]
+
+    @cached_property
+    def _program(self) -> "ExportedProgram":
+        _torch_version()
+        from netkiln.frontends.aten import archives, importer
+
+        given = self.original
+        return importer.functional(archives.read_program(given) if isinstance(given, str | os.PathLike) else given)
+
+    def graph(self, request: Request) -> Graph:
+        program = self._program
+        from netkiln.frontends.aten import importer
+
+        return importer.import_program(program, request.shapes, request.outputs)
+
+    def operators(self) -> Counter[str]:
+        return Counter(str(node.target) for node in self._program.graph.nodes if hasattr(node.target, "_schema"))
+
+
+def _torch_version() -> str:
+    try:
+        return metadata.version("torch")
+    except metadata.PackageNotFoundError:
+        raise UnsupportedError("a .pt2 file needs PyTorch. Install it with: pip install 'netkiln[torch]'") from None
+
+
+def _file_digest(path: PathLike) -> str:
+    with reading(path) as file:
+        return str(hashlib.file_digest(file, "sha256").hexdigest())  # type: ignore[call-overload]
+
+
+Source: TypeAlias = GraphSource | OnnxSource | TorchSource
 
 
 def open_source(model: ModelSource) -> Source:
@@ -89,10 +137,17 @@ def open_source(model: ModelSource) -> Source:
         return GraphSource(model)
     if isinstance(model, ModelProto):
         return OnnxSource(model, None)
+    torch = sys.modules.get("torch")
+    if torch and isinstance(model, torch.export.ExportedProgram):
+        return TorchSource(model)
     if not isinstance(model, str | os.PathLike):
-        raise InputError(f"a model is a path, an onnx.ModelProto or an nk.Graph, not {type(model).__name__}")
+        kinds = "a path, an onnx.ModelProto, a torch.export.ExportedProgram or an nk.Graph"
+        advice = ". Pass torch.export.export(module, inputs)." if torch and isinstance(model, torch.nn.Module) else ""
+        raise InputError(f"a model is {kinds}, not {type(model).__name__}{advice}")
     if kiln.is_kiln(model):
         raise FileError(
             f"'{model}' is already compiled and holds no graph. Open it with nk.load, or give the original."
         )
+    if Path(model).suffix == ".pt2":
+        return TorchSource(model)
     return OnnxSource(onnx.read_model(model), Path(model).absolute().parent)

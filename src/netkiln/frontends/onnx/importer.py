@@ -18,11 +18,11 @@ from netkiln.base.errors import Error, InputError, ModelError, UnsupportedError
 from netkiln.base.limits import MAX_NODES
 from netkiln.frontends.deferred import NotKnown
 from netkiln.frontends.onnx import interface, library
-from netkiln.frontends.onnx.interface import NamedShape
 from netkiln.frontends.onnx.library import Library, Opsets
 from netkiln.frontends.onnx.registry import Body, Item, find_converter
 from netkiln.frontends.onnx.structure import check_nesting, describe, initializer_names, running_order, standard_domain
 from netkiln.frontends.onnx.tensors import read_tensor
+from netkiln.frontends.shapes import NamedShape
 from netkiln.ir import Graph, Value
 from netkiln.ir.node import originating_from
 

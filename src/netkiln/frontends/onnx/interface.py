@@ -1,20 +1,17 @@
 """A model's inputs as placeholders, with the shapes that the model and its user give them."""
 
 from collections.abc import Mapping, Sequence
-from typing import TypeAlias
 
 from onnx import ModelProto, TypeProto, ValueInfoProto
 
 from netkiln import ops
 from netkiln.base.dtypes import DType
-from netkiln.base.errors import Error, InputError, ModelError, UnsupportedError
+from netkiln.base.errors import Error, ModelError, UnsupportedError
 from netkiln.frontends.deferred import Undecided
 from netkiln.frontends.onnx.structure import initializer_names
 from netkiln.frontends.onnx.tensors import dtype_of
+from netkiln.frontends.shapes import NamedShape, check_input_names, size_replacements
 from netkiln.ir import Value
-from netkiln.ir.types import format_shape
-
-NamedShape: TypeAlias = Sequence[int | str]
 
 _NO_NAMES = ("", "?", "None", "-1")
 _OTHER_KINDS = {
@@ -51,12 +48,11 @@ def make_placeholders(inputs: Sequence[ValueInfoProto], given: Mapping[str, Name
     dtypes = {info.name: declared_dtype(info) for info in inputs}
     if len(dtypes) != len(inputs):
         raise ModelError("two of the model's inputs have one name")
-    if unknown := given.keys() - dtypes.keys():
-        raise InputError(f"the model has no input '{min(unknown)}'; its inputs are {', '.join(map(repr, dtypes))}")
+    check_input_names(given, dtypes)
     declared = _declared_shapes(inputs)
     if unranked := [name for name in dtypes if name not in declared and name not in given]:
         raise Undecided(f"the model does not state the rank of input '{unranked[0]}'", shapes=frozenset(unranked))
-    replacements = _replacements(declared, given)
+    replacements = size_replacements(declared, given)
     placeholders = {}
     for name, dtype in dtypes.items():
         shape = declared[name] if name in declared else given[name]
@@ -85,18 +81,3 @@ def _declared_shapes(inputs: Sequence[ValueInfoProto]) -> dict[str, NamedShape]:
                 shape.append(name)
         shapes[info.name] = shape
     return shapes
-
-
-def _replacements(declared: Mapping[str, NamedShape], given: Mapping[str, NamedShape]) -> dict[int | str, int | str]:
-    """What the given shapes make of each of the model's named sizes."""
-    replacements: dict[int | str, int | str] = {}
-    for name in filter(declared.__contains__, given):
-        old, new = declared[name], given[name]
-        if len(old) != len(new) or any(isinstance(a, int) and a != b for a, b in zip(old, new, strict=True)):
-            raise InputError(
-                f"input '{name}' cannot have shape {format_shape(new)}: the model takes {format_shape(old)}"
-            )
-        for size, wanted in zip(old, new, strict=True):
-            if wanted != size and replacements.setdefault(size, wanted) != wanted:
-                raise InputError(f"the size '{size}' is given as {replacements[size]}, and as {wanted} in '{name}'")
-    return replacements

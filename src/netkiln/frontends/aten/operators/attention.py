@@ -5,8 +5,9 @@ from functools import partial
 
 from netkiln import ops
 from netkiln.base.dtypes import BOOL
-from netkiln.frontends.aten.arguments import require
+from netkiln.frontends.aten.arguments import require, with_shape
 from netkiln.frontends.aten.dtypes import computing
+from netkiln.frontends.aten.layers import linear
 from netkiln.frontends.aten.registry import aten_op
 from netkiln.ir import Value
 from netkiln.ops import attention
@@ -66,10 +67,6 @@ def flash_attention_backward(
     return [ops.cast(each, dtype) for each in (of_query, of_key, of_value)]
 
 
-def _linear(x: Value, weights: Value, bias: Value) -> Value:
-    return x @ ops.transpose(weights, [1, 0]) + bias
-
-
 @aten_op("_native_multi_head_attention")
 def multi_head_attention(
     query: Value,
@@ -86,15 +83,16 @@ def multi_head_attention(
     average_weights: bool = True,
     mask_kind: int | None = None,
 ) -> tuple[Value, Value | None]:
+    weights = ops.reshape(with_shape(weights, [3 * size, size], "qkv_weight"), [3, size, size])
     query, key, value = (
-        attention.split_heads(_linear(x, weights[start : start + size], bias[start : start + size]), heads)
-        for x, start in zip((query, key, value), range(0, 3 * size, size), strict=True)
+        attention.split_heads(linear(x, weights[part], ops.reshape(bias, [3, size])[part]), heads)
+        for part, x in enumerate((query, key, value))
     )
     if mask is not None:  # here, anything but 0 excludes a key
         mask = ~ops.cast(ops.expand_dims(mask, [1, 2]) if mask.rank == 2 and mask_kind == _PADDING_MASK else mask, BOOL)
         mask = attention.mask_as_bias(mask, query.dtype)
     stages = attention.attention(query, key, value, mask, may_exclude_all=False)
-    result = _linear(attention.join_heads(ops.cast(stages.result, query.dtype)), out_weights, out_bias)
+    result = linear(attention.join_heads(ops.cast(stages.result, query.dtype)), out_weights, out_bias)
     shares = ops.mean(stages.weights, 1, keepdims=False) if average_weights else stages.weights
     return result, ops.cast(shares, query.dtype) if need_weights else None
 
@@ -127,7 +125,7 @@ def encoder_layer(
         return multi_head_attention(x, x, x, size, heads, *parameters, mask, mask_kind=mask_kind)[0]
 
     def feed_forward(x: Value) -> Value:
-        return _linear((ops.gelu if use_gelu else ops.relu)(_linear(x, up_weights, up_bias)), down_weights, down_bias)
+        return linear((ops.gelu if use_gelu else ops.relu)(linear(x, up_weights, up_bias)), down_weights, down_bias)
 
     for block, scale, shift in ((attend, first_scale, first_shift), (feed_forward, second_scale, second_shift)):
         normalize = partial(ops.layer_norm, epsilon=epsilon)

@@ -1,0 +1,65 @@
+"""Reads a `.pt2` file. Unlike `torch.export.load`, this unpickles nothing and loads no native code."""
+
+import json
+from typing import Any
+
+from torch._export.serde import schema, serialize
+from torch.export import ExportedProgram
+from torch.export.pt2_archive import PT2ArchiveReader, _package, constants
+
+from netkiln.base.errors import Error, FileError, UnsupportedError
+from netkiln.base.files import PathLike, reading
+from netkiln.frontends.aten.importer import keys_of
+
+_NAME = "model"  # what `torch.export.save` calls its one program
+_WEIGHTS = (constants.WEIGHTS_CONFIG_FILENAME_FORMAT, constants.CONSTANTS_CONFIG_FILENAME_FORMAT)
+_PICKLES = (f"{constants.WEIGHTS_DIR}{_NAME}.pt", f"{constants.CONSTANTS_DIR}{_NAME}.pt")
+
+
+def read_program(path: PathLike) -> ExportedProgram:
+    with reading(path) as file:
+        try:
+            return _read(PT2ArchiveReader(file), path)
+        except Error:
+            raise
+        except Exception as error:
+            reason = str(error).partition("\n")[0][:300] or type(error).__name__
+            raise FileError(f"'{path}' is damaged, or is not from torch.export.save: {reason}") from error
+
+
+def _read(archive: PT2ArchiveReader, path: PathLike) -> ExportedProgram:
+    names, graph = archive.get_file_names(), constants.MODELS_FILENAME_FORMAT.format(_NAME)
+    if graph not in names:
+        raise FileError(f"'{path}' holds no exported program. Write one with torch.export.save.")
+    if any(name in names for name in _PICKLES):
+        raise UnsupportedError(f"'{path}' keeps its weights as a pickle. Save it again with this version of PyTorch.")
+    for listing in _WEIGHTS:
+        for name, payload in _package._load_payload_config(archive, listing.format(_NAME)).config.items():
+            is_object = payload.path_name.startswith(
+                (constants.CUSTOM_OBJ_FILENAME_PREFIX, constants.OPAQUE_OBJ_FILENAME_PREFIX)
+            )
+            if payload.use_pickle or is_object:
+                raise UnsupportedError(f"'{path}' keeps '{name}' as a pickle, which could run any code")
+    program = serialize._bytes_to_dataclass(schema.ExportedProgram, archive.read_bytes(graph))
+    for entry in program.graph_module.module_call_graph:
+        if signature := entry.signature:
+            signature.in_spec, signature.out_spec = map(_with_plain_containers, (signature.in_spec, signature.out_spec))
+    weights: Any = _package._load_state_dict(archive, _NAME), _package._load_constants(archive, _NAME)
+    return serialize.ExportedProgramDeserializer().deserialize(program, *weights, None)
+
+
+def _with_plain_containers(text: str) -> str:
+    """Only the keys matter, so the library that defines a container need not be here."""
+
+    def plain(spec: dict[str, Any]) -> dict[str, Any]:
+        if spec["type"] is None:
+            return spec
+        children = list(map(plain, spec["children_spec"]))
+        is_json = isinstance(spec["context"], str) and spec["context"].startswith("[")
+        keys = keys_of(json.loads(spec["context"]) if is_json else None, len(children))
+        if isinstance(keys, range):
+            return {"type": "builtins.tuple", "context": "null", "children_spec": children}
+        return {"type": "builtins.dict", "context": json.dumps(keys), "children_spec": children}
+
+    protocol, spec = json.loads(text)
+    return json.dumps([protocol, plain(spec)])

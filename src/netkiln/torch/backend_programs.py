@@ -1,0 +1,193 @@
+"""Compiles one of `torch.compile`'s graphs, and calls it on tensors."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.fx.experimental.symbolic_shapes import has_free_symbols
+
+from netkiln import ops
+from netkiln.base.dtypes import UINT8, Array
+from netkiln.compiler import Build
+from netkiln.frontends.aten.dtypes import Weak, from_torch, tensor_of, to_torch
+from netkiln.frontends.aten.errors import Invalid, Missing
+from netkiln.frontends.aten.strides import storage_order, viewed_by
+from netkiln.frontends.aten.symbols import Symbols, expression_of
+from netkiln.frontends.aten.translation import Translation, bind_inputs, size_names
+from netkiln.ir import Graph, Symbol, Value, dim
+from netkiln.lang import targets
+from netkiln.ops.dynamic import RANDOM_STATE
+from netkiln.torch.kernels import Code, Kernel, Result, remember
+from netkiln.torch.launch import Launch
+from netkiln.torch.layouts import Ints, dense_strides
+from netkiln.torch.tensors import blank, own_device
+
+MOST_SHAPES = 256
+_NUMBER_TYPES = {torch.SymFloat: torch.float64, torch.SymBool: torch.bool}
+
+
+def _order_of(example: Any) -> Ints:
+    return (storage_order(example) or tuple(range(example.ndim))) if isinstance(example, Tensor) else ()
+
+
+class Ending:
+    """The views that a graph ends in. PyTorch makes them, so they copy nothing and share memory as they do in eager."""
+
+    def __init__(self, module: fx.GraphModule) -> None:
+        output, views = module.graph.output_node(), set[fx.Node]()
+        needed, pending = dict[fx.Node, None](), list(output.all_input_nodes)
+        while pending:
+            node = pending.pop()
+            if viewed_by(node) is not None:
+                pending += [] if node in views else node.all_input_nodes
+                views.add(node)
+            elif node.op != "placeholder":
+                needed[node] = None
+        self.computed = list(needed)
+        graph, sources = fx.Graph(), [*module.graph.find_nodes(op="placeholder"), *self.computed]
+        copies = {node: graph.placeholder(node.name) for node in sources}
+        for node in module.graph.nodes:
+            if node in views or node is output:
+                copies[node] = graph.node_copy(node, copies.__getitem__)
+        graph.set_codegen(fx.graph.CodeGen())
+        self.finish = fx.GraphModule(torch.nn.Module(), graph).forward  # takes the inputs, then what was computed
+
+
+class Program:
+    """Native code for the nodes `wanted`, given `arguments` like these. `constants` stand in for some, by position.
+
+    With `fixed`, it serves only these sizes. Otherwise it serves all those whose integers have the same signs.
+    """
+
+    def __init__(
+        self,
+        module: fx.GraphModule,
+        wanted: Sequence[fx.Node],
+        arguments: Sequence[Any],
+        constants: Mapping[int, Array],
+        fixed: bool,
+    ) -> None:
+        self._integers: list[tuple[int, Value]] = []
+        self._tensors: list[tuple[int, Value]] = []
+        self._permutations: dict[int, Ints] = {}
+        self._numbers: dict[int, torch.dtype] = {}
+        translation = self._translate(module, arguments, constants, fixed)
+        examples = [node.meta.get("val") for node in wanted]
+        values, orders = [tensor_of(translation[node]) for node in wanted], list(map(_order_of, examples))
+        outputs = {str(n): ops.transpose(*pair) for n, pair in enumerate(zip(values, orders, strict=True))}
+        inputs = [value for _, value in (*self._integers, *self._tensors)]
+        graph = Graph(inputs, outputs, _requirements=translation.needs.undecided)
+        self._kernel = Kernel(
+            Code(Build(graph, targets.resolve("host")).artifact()) if outputs or graph.requirements else None,
+            len(self._integers),
+            tuple(value.shape for value in inputs),
+            tuple(
+                Result(to_torch(v.dtype), v.shape, o, to_torch(v.dtype)) for v, o in zip(values, orders, strict=True)
+            ),
+            _draws(graph),
+        )
+        self._devices = [each.device if isinstance(each, Tensor) else None for each in examples]
+        self._device = next((each for each in self._devices if each and each.type != "cpu"), torch.device("cpu"))
+        self._varying = [(n, v) for n, v in self._tensors if not v.type.is_static]
+        self._launches: dict[tuple[Any, ...], tuple[Launch, list[Any]]] = {}
+
+    def _translate(
+        self, module: fx.GraphModule, arguments: Sequence[Any], constants: Mapping[int, Array], fixed: bool
+    ) -> Translation:
+        nodes, symbols = module.graph.find_nodes(op="placeholder"), Symbols()
+        examples = [node.meta.get("val") for node in nodes]
+        given = {nodes[position]: ops.constant(array) for position, array in constants.items()}
+        tensors = {
+            position: example
+            for position, (node, example) in enumerate(zip(nodes, examples, strict=True))
+            if isinstance(example, Tensor) and position not in constants and (node.users or has_free_symbols(example))
+        }
+        shapes = size_names({nodes[position].name: example for position, example in tensors.items()})
+        views = []
+        for position, example in tensors.items():
+            _check_device(arguments[position])
+            shape, order = arguments[position].shape if fixed else shapes[nodes[position].name], _order_of(example)
+            stored = ops.placeholder(nodes[position].name, [shape[axis] for axis in order], from_torch(example.dtype))
+            self._tensors.append((position, stored))
+            if order != tuple(sorted(order)):
+                self._permutations[position] = order
+            views.append((ops.transpose(stored, map(order.index, range(len(order)))), example))
+        plain = {expression_of(size) for example in tensors.values() for size in example.shape}
+        for position, (node, example, number) in enumerate(zip(nodes, examples, arguments, strict=True)):
+            if (
+                isinstance(example, torch.SymInt)
+                and expression_of(example).is_Symbol
+                and expression_of(example) not in plain
+            ):
+                self._declare_integer(position, node.name, expression_of(example), number, fixed, symbols)
+        given.update(zip((nodes[position] for position in tensors), bind_inputs(views, symbols), strict=True))
+        for position, (node, example, number) in enumerate(zip(nodes, examples, arguments, strict=True)):
+            if isinstance(example, torch.SymInt):
+                self._declare_integer(position, node.name, expression_of(example), number, fixed, symbols)
+            elif type(example) in _NUMBER_TYPES and not symbols.knows(expression_of(example)):
+                self._numbers[position] = _NUMBER_TYPES[type(example)]
+                self._tensors.append((position, ops.placeholder(node.name, [], from_torch(self._numbers[position]))))
+                symbols.bind(expression_of(example), Weak(self._tensors[-1][1]))
+        return Translation(module, given, symbols)
+
+    def _declare_integer(
+        self, position: int, name: str, expression: Any, number: int, fixed: bool, symbols: Symbols
+    ) -> None:
+        """It becomes the length of an input that is never read."""
+        if symbols.knows(expression):
+            return
+        if not fixed:
+            self._integers.append((position, ops.placeholder(name, [f"|{name}|"], UINT8)))
+        symbols.bind(expression, number if fixed else self._integers[-1][1].size * (-1 if number < 0 else 1))
+
+    def __call__(self, arguments: Sequence[Any]) -> list[Any]:
+        operands = list(arguments)
+        for position, order in self._permutations.items():
+            operands[position] = operands[position].permute(order)
+        for position, dtype in self._numbers.items():
+            operands[position] = torch.tensor(operands[position], dtype=dtype, device="cpu")
+        key = (*(operands[n] for n, _ in self._integers), *(operands[n].shape for n, _ in self._varying))
+        launch, blanks = self._launches.get(key) or remember(self._launches, key, self._plan(operands), MOST_SHAPES)
+        dense = [operands[position].contiguous() for position, _ in self._tensors]
+        addresses = [tensor.const_data_ptr() for tensor in dense]
+        generator = torch.default_generator if self._device.type == "cpu" else None
+        results: list[Tensor] = []
+        if launch.is_sized:
+            for make in blanks:
+                tensor, address = make()
+                results.append(tensor)
+                addresses.append(address)
+            launch.run(addresses, generator)
+        else:
+            launch.run(addresses + [0] * len(self._devices), generator, results)
+            results = [each.to(device or "cpu") for each, device in zip(results, self._devices, strict=True)]
+        return [each if device else each.item() for each, device in zip(results, self._devices, strict=True)]
+
+    def _plan(self, operands: Sequence[Any]) -> tuple[Launch, list[Any]]:
+        shapes = [(value, (abs(operands[position]),)) for position, value in self._integers]
+        shapes += [(value, tuple(operands[position].shape)) for position, value in self._tensors]
+        sizes: dict[Symbol, int] = {}
+        for value, shape in shapes:
+            for declared, size in zip(value.shape, shape, strict=True):
+                symbol = dim.as_symbol(declared)
+                if size != (sizes.setdefault(symbol, size) if symbol else declared):
+                    raise Invalid(f"'{value.name}' has the shape {shape}, but the graph was traced for {value.type}")
+        launch = Launch(self._kernel, sizes, self._device)
+        if not launch.is_sized:
+            return launch, []
+        pairs = zip(launch.outputs, self._devices, strict=True)
+        return launch, [
+            blank(shape, dense_strides(shape, result.order), result.dtype, device or torch.device("cpu"))
+            for (result, shape), device in pairs
+            if shape is not None
+        ]
+
+
+def _check_device(tensor: Tensor) -> None:
+    if not tensor.is_cpu and tensor.device != own_device():
+        raise Missing(f"netkiln runs on the CPU and on its own device, not on {tensor.device}")
+
+
+def _draws(graph: Graph) -> bool:
+    return any(node.op is RANDOM_STATE or any(map(_draws, node.subgraphs)) for node in graph.nodes)
