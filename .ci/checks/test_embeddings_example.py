@@ -12,6 +12,7 @@ from tokenizers import Tokenizer
 from benchmarks import engines
 from netkiln.serve.core import Core, Options
 from netkiln.serve.messages import Request
+from tests.serve.python_models import infer
 
 EXAMPLE = Path(__file__).parents[2] / "examples/embeddings"
 TEXTS = ["How do I bake bread?", "A recipe for a sourdough loaf", "The train to Oslo is late", "", "très long " * 200]
@@ -38,7 +39,7 @@ async def served_embeddings(models):
 
     async def embed(texts):
         inputs = {"text": np.array([[text.encode()] for text in texts], dtype=object)}
-        return (await core.infer(Request("embed", inputs=inputs))).outputs["embedding"]
+        return (await infer(core, Request("embed", inputs=inputs))).outputs["embedding"]
 
     try:
         apart = np.concatenate(await asyncio.gather(*(embed([text]) for text in TEXTS)))

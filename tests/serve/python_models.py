@@ -122,6 +122,14 @@ def submit(core, request):
     return future
 
 
+async def infer(core, request):
+    future = asyncio.get_running_loop().create_future()
+    core.submit(request, future.set_result, is_stream=False)
+    if error := (await future).error:
+        raise error
+    return future.result()
+
+
 async def run(core, model, code, **fields):
     [text] = await submit(core, request_for(model, code, **fields))
     return text

@@ -14,6 +14,7 @@ from netkiln.serve.config import as_json
 from netkiln.serve.core import Core, Options
 from netkiln.serve.messages import Request, ServeError, Status
 from tests.frontends.onnx_models import parse
+from tests.serve.python_models import infer
 
 SCALE = "g (float[b, n] x) => (float[b, n] y) {{ k = Constant<value_float = {}.0>() y = Mul(x, k) }}"
 LOOK_UP = "g (int64[b, 1] x) => (float[b, 1] y) { t = Constant<value_floats = [5.0, 6.0]>() y = Gather(t, x) }"
@@ -50,7 +51,7 @@ async def started(folder, **options):
 
 
 async def call(core, name, x, dtype=np.float32, **fields):
-    return (await core.infer(Request(name, inputs={"x": np.array(x, dtype)}, **fields))).outputs["y"].tolist()
+    return (await infer(core, Request(name, inputs={"x": np.array(x, dtype)}, **fields))).outputs["y"].tolist()
 
 
 @in_event_loop

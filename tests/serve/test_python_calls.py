@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from netkiln.serve.messages import Request
-from tests.serve.python_models import CONFIG, DECOUPLED, in_event_loop, run, serving, until, write
+from tests.serve.python_models import CONFIG, DECOUPLED, in_event_loop, infer, run, serving, until, write
 
 
 @pytest.fixture
@@ -140,7 +140,7 @@ async def test_a_model_loads_calls_and_unloads_another(pair):
 async def test_the_example():
     first, second = np.random.default_rng(0).random((2, 16), np.float32)
     async with serving(Path(__file__).parents[2] / "examples/bls/models") as core:
-        response = await core.infer(Request("bls_fp32", inputs={"INPUT0": first, "INPUT1": second}))
+        response = await infer(core, Request("bls_fp32", inputs={"INPUT0": first, "INPUT1": second}))
         assert [model.statistics.current().success.count for model in core.catalog.models()] == [1, 1, 1]
     np.testing.assert_array_equal(response.outputs["OUTPUT0"], first + second)
     np.testing.assert_array_equal(response.outputs["OUTPUT1"], first - second)

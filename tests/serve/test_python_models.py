@@ -13,6 +13,7 @@ from tests.serve.python_models import (
     CONFIG,
     DECOUPLED,
     in_event_loop,
+    infer,
     request_for,
     run,
     serving,
@@ -44,7 +45,7 @@ async def test_what_a_model_is_given(tmp_path, capfd):
         assert await run(core, "m", both_ways) == "14"
         code = "f'{request.request_id()} {request.parameters()} {request.requested_output_names()}'"
         assert await run(core, "m", code, id="r", parameters={"a": True}) == """r {"a":true} {'y'}"""
-        response = await core.infer(request_for("m", "[pb_utils.InferenceResponse([text(1)], parameters={'k': 2})]"))
+        response = await infer(core, request_for("m", "[pb_utils.InferenceResponse([text(1)], parameters={'k': 2})]"))
         assert response.parameters == {"k": 2}
         heavy = "str({'onnx', 'ml_dtypes', 'llvmlite', 'grpc', 'google.protobuf'} & set(sys.modules))"
         assert await run(core, "m", heavy) == "set()"
@@ -75,7 +76,7 @@ async def test_every_datatype_and_size_comes_back(tmp_path):
     large = np.arange(3_000_000, dtype=np.float32).reshape(1000, -1)
     async with serving(tmp_path) as core:
         for sent in arrays, {name: array[:0] for name, array in arrays.items()}, {"FP32": large}:
-            response = await core.infer(Request("echo", inputs={f"input{name}": sent[name] for name in sent}))
+            response = await infer(core, Request("echo", inputs={f"input{name}": sent[name] for name in sent}))
             for name, array in sent.items():
                 np.testing.assert_array_equal(response.outputs[f"output{name}"], array, strict=True)
 
@@ -143,7 +144,7 @@ async def test_a_model_completes_its_configuration_and_gets_whole_batches(tmp_pa
     """
     write(tmp_path, "m", methods, 'input { name: "x" } dynamic_batching { max_queue_delay_microseconds: 100000000 }')
     async with serving(tmp_path) as core:
-        responses = await asyncio.gather(*(core.infer(Request("m", inputs={"x": np.array([[x]])})) for x in (1, 2, 3)))
+        responses = await asyncio.gather(*(infer(core, Request("m", inputs={"x": np.array([[x]])})) for x in (1, 2, 3)))
     assert [response.outputs["y"].item() for response in responses] == [3, 6, 9]
 
 

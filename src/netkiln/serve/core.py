@@ -1,6 +1,5 @@
 """The server without its transports, and the way of a request to its model."""
 
-import asyncio
 import itertools
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -57,14 +56,17 @@ class Core:
         """The models that failed to load at the start and have not loaded since, with the reasons."""
         return {name: self.catalog.reasons[name] for name in sorted(self.catalog.failed_at_start)}
 
-    def submit(self, request: Request, respond: Callable[[Response], None]) -> None:
+    def submit(self, request: Request, respond: Callable[[Response], None], is_stream: bool = True) -> None:
         """Raises `ServeError` if the request is refused. Otherwise `respond` is called until a response is final."""
-        if request.callers:
-            self._submit_for_model(request, respond)
-            return
-        if self.catalog.is_closing:
+        if self.catalog.is_closing and not request.callers:
             raise ServeError("the server is stopping", Status.UNAVAILABLE)
         model, nbytes = self._route(request), 0
+        if model.is_decoupled and not is_stream:
+            problem = f"model '{request.model}' is decoupled, so it can be called only over a gRPC stream"
+            raise ServeError(problem, Status.UNSUPPORTED)
+        if request.callers:
+            self._submit_for_model(model, request, respond)
+            return
         for array in request.inputs.values():
             nbytes += array.nbytes + sum(map(len, array.flat)) if array.dtype.hasobject else array.nbytes
         if nbytes > self._bytes_free < self._byte_budget:
@@ -78,24 +80,9 @@ class Core:
         model.submit(request, answer)
         self._bytes_free -= nbytes
 
-    async def infer(self, request: Request) -> Response:
-        if self._route(request).is_decoupled:
-            problem = f"model '{request.model}' is decoupled, so it can be called only over a gRPC stream"
-            raise ServeError(problem, Status.UNSUPPORTED)
-        future: asyncio.Future[Response] = asyncio.get_running_loop().create_future()
-        self.submit(request, lambda response: None if future.done() else future.set_result(response))
-        try:
-            response = await future
-        except asyncio.CancelledError:
-            request.cancel()
-            raise
-        if response.error:
-            raise response.error
-        return response
-
-    def _submit_for_model(self, request: Request, respond: Callable[[Response], None]) -> None:
+    def _submit_for_model(self, model: ServedModel, request: Request, respond: Callable[[Response], None]) -> None:
         """It serves a request that was accepted, so neither a stop nor the budget of bytes refuses it."""
-        model, waits = self._route(request), Counter(self._new_waits(request))
+        waits = Counter(self._new_waits(request))
 
         def answer(response: Response) -> None:
             if response.final:

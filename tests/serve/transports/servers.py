@@ -35,6 +35,7 @@ MODELS = {
         "yield reply(**{each.name() + '_': each.as_numpy() for each in request.inputs()})",
     ),
     "scores": ("max_batch_size: 4 " + x_to_y("FP32", [3], 'label_filename: "labels.txt"'), "yield reply(y=x)"),
+    "counting": (x_to_y("INT32", [-1]), "yield reply(y=np.arange(x.item(), dtype=np.int32))"),
     "seen": (x_to_y("BYTES", [1]), "yield reply(y=np.array([request.parameters()], object))"),
     "failing": (
         x_to_y("BYTES", [1]),
@@ -58,6 +59,7 @@ MODELS = {
         "    yield reply(y=x)",
     ),
 }
+MODELS["stuck"] = x_to_y("BYTES", [1]), MODELS["gate"][1]  # with a queue of the default size
 SOURCE = """
 import collections, os, pathlib, time
 import numpy as np

@@ -70,10 +70,43 @@ def test_exit_on_error(tmp_path):
     assert "did not load: broken" in failure("--model-repository", tmp_path, "--exit-on-error=true")
 
 
-def test_one_file_with_tls_a_token_and_tritons_flags(tmp_path):
-    certificate, key = tmp_path / "certificate.pem", tmp_path / "key.pem"
-    making = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+def self_signed(folder, name):
+    certificate, key = folder / f"{name}.pem", folder / f"{name}.key"
+    making = f"openssl req -x509 -newkey rsa:2048 -nodes -subj /CN={name} -addext subjectAltName=IP:127.0.0.1"
     subprocess.run([*making.split(), "-out", certificate, "-keyout", key], check=True, capture_output=True)
+    return certificate, key
+
+
+def test_mutual_tls_admits_only_the_authoritys_clients(tmp_path):
+    ours, known, stranger = (self_signed(tmp_path, name) for name in ("server", "known", "stranger"))
+    flags = ["--tls-cert", ours[0], "--tls-key", ours[1], "--tls-client-ca", known[0]]
+    with serving(tmp_path / "log", write_repository(tmp_path / "models", "scores"), *flags) as server:
+
+        def over_https(identity, endpoint, *call):
+            trust = ssl.create_default_context(cafile=ours[0])
+            if identity:
+                trust.load_cert_chain(*identity)
+            server.connect = lambda name: http.client.HTTPSConnection(server.addresses[name], context=trust)
+            return server.call(*call, endpoint=endpoint)[0] == 200
+
+        def over_grpc(identity):
+            files = dict(zip(("certificate_chain", "private_key"), identity, strict=False), root_certificates=ours[0])
+            with triton.InferenceServerClient(server.addresses["gRPC"], ssl=True, **files) as client:
+                return client.is_model_ready("scores")
+
+        for call in (
+            lambda identity: over_https(identity, "HTTP", "POST", "/v2/models/scores/infer", json_request([[1, 2, 3]])),
+            lambda identity: over_https(identity, "metrics", "GET", "/metrics"),
+            over_grpc,
+        ):
+            assert call(known)
+            for identity in ((), stranger):
+                with pytest.raises((OSError, InferenceServerException)):
+                    call(identity)
+
+
+def test_one_file_with_tls_a_token_and_tritons_flags(tmp_path):
+    certificate, key = self_signed(tmp_path, "server")
     (tmp_path / "token").write_bytes(b"\xef\xbb\xbfsecret\r\n")
     onnx.save(parse("g (float[2] x) => (float[2] y) { y = Neg(x) }"), tmp_path / "negate.onnx")
     flags = ["--tls-cert", certificate, "--tls-key", key, "--token-file", tmp_path / "token", "--log-verbose=1"]

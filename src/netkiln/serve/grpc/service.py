@@ -1,36 +1,50 @@
 """The service's methods, and what each does with the core."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
+from functools import partial
 from typing import Any, TypeAlias
 
 import grpc
 from tritonclient.grpc import service_pb2
 
-from netkiln.base.errors import Error
 from netkiln.serve.core import Core
+from netkiln.serve.grpc.call import Call
+from netkiln.serve.grpc.errors import GrpcError
 from netkiln.serve.grpc.stream import Stream
-from netkiln.serve.grpc.translation import parse, read_request, status_of, values_of, write_response
-from netkiln.serve.messages import ServeError, Status
+from netkiln.serve.grpc.translation import parse, read_request, values_of, write_response
+from netkiln.serve.messages import Response, ServeError, Status
 from netkiln.serve.protocol import access, descriptions
 from netkiln.serve.protocol.classification import Classifier
 from netkiln.serve.protocol.parameters import NO_SHARED_MEMORY, as_flag, load_arguments
+from netkiln.serve.protocol.tensors import brief
 from netkiln.serve.settings import Settings
 
 Fields: TypeAlias = dict[str, Any]
 _SERVICE = service_pb2.DESCRIPTOR.services_by_name["GRPCInferenceService"]
-_OPEN_METHODS = ("ServerLive", "ServerReady")  # probes seldom have a token
+_PREFIX = f"/{_SERVICE.full_name}/"
+_HEALTH_CHECK = "/grpc.health.v1.Health/Check"
+_OPEN_METHODS = (_PREFIX + "ServerLive", _PREFIX + "ServerReady", _HEALTH_CHECK)  # probes seldom have a token
 # The standard health service's two answers, whole: field 1 is SERVING or NOT_SERVING.
 _HEALTH = {True: b"\x08\x01", False: b"\x08\x02"}
 
 
 class Service:
-    """Its handlers take and give bytes, so that a malformed message is the client's error and not a fault."""
-
     def __init__(self, core: Core, settings: Settings) -> None:
         self._core, self._settings = core, settings
         self._streams: set[Stream] = set()
+        self._handlers = self._make_handlers()
 
-    def handlers(self) -> list[Any]:
+    def handle(self, method: str, call: Call) -> None:
+        """Raises `ServeError` if the call is refused before its message is read."""
+        if self._settings.token is not None and method not in _OPEN_METHODS:
+            given = dict(call.metadata).get("authorization", "")
+            if not access.is_authorised(given.encode(errors="replace"), self._settings.token):
+                raise GrpcError(grpc.StatusCode.UNAUTHENTICATED, access.REFUSAL)
+        if method not in self._handlers:
+            raise ServeError(f"this server has no method {brief(method)}", Status.UNSUPPORTED)
+        self._handlers[method](call)
+
+    def _make_handlers(self) -> dict[str, Callable[[Call], None]]:
         core = self._core
         methods: dict[str, Callable[[Any], Fields | Awaitable[Fields]]] = {
             "ServerLive": lambda _: {"live": True},
@@ -47,68 +61,54 @@ class Service:
         for kind in ("System", "Cuda"):  # clients tidy up shared memory even when they use none
             methods[f"{kind}SharedMemoryStatus"] = methods[f"{kind}SharedMemoryUnregister"] = lambda _: {}
             methods[f"{kind}SharedMemoryRegister"] = _no_shared_memory
-        handlers = {name: self._unary(name, method) for name, method in methods.items()}
-        handlers["ModelInfer"] = grpc.unary_unary_rpc_method_handler(self._infer)
-        handlers["ModelStreamInfer"] = grpc.stream_stream_rpc_method_handler(self._stream)
-        health = {"Check": grpc.unary_unary_rpc_method_handler(self._check_health)}
-        return [
-            grpc.method_handlers_generic_handler(_SERVICE.full_name, handlers),
-            grpc.method_handlers_generic_handler("grpc.health.v1.Health", health),
-        ]
+        tasks = {_PREFIX + name: _unary(name, method) for name, method in methods.items()}
+        tasks |= {_PREFIX + "ModelStreamInfer": self._stream, _HEALTH_CHECK: self._check_health}
+        return {
+            **{path: partial(Call.answer_with, answering=task) for path, task in tasks.items()},
+            _PREFIX + "ModelInfer": lambda call: call.receive(partial(self._infer, call)),
+        }
 
     def end_streams(self) -> None:
         """Each sends what it still owes first."""
         for stream in self._streams:
             stream.stop_reading()
 
-    def _unary(self, name: str, method: Callable[[Any], Fields | Awaitable[Fields]]) -> Any:
-        described = _SERVICE.methods_by_name[name]
-        request_type = getattr(service_pb2, described.input_type.name)
-        response_type = getattr(service_pb2, described.output_type.name)
-
-        async def handle(data: bytes, context: Any) -> Any:
-            if name not in _OPEN_METHODS:
-                await self._authorise(context)
+    def _infer(self, call: Call, data: bytes | None) -> None:
+        def respond(response: Response) -> None:
+            call.on_cancel = None
+            if response.error:
+                call.fail(response.error)
+                return
             try:
-                fields = method(parse(request_type, data))
-                if not isinstance(fields, dict):
-                    fields = await fields
-            except Error as error:
-                return await context.abort(*status_of(error))
-            return response_type(**fields).SerializeToString()
+                if classify:
+                    response.outputs = classify(response.outputs)
+                message = service_pb2.ModelInferResponse()
+                write_response(request, response, message)
+                call.finish(message.SerializeToString())
+            except Exception as error:
+                call.fail(error)
 
-        return grpc.unary_unary_rpc_method_handler(handle)
-
-    async def _authorise(self, context: Any) -> None:
-        if self._settings.token is not None:
-            given = dict(context.invocation_metadata() or ()).get("authorization", "")
-            if not access.is_authorised(given.encode(errors="replace"), self._settings.token):
-                await context.abort(grpc.StatusCode.UNAUTHENTICATED, access.REFUSAL)
-
-    async def _infer(self, data: bytes, context: Any) -> Any:
-        await self._authorise(context)
+        if call.is_over:
+            return
         try:
             request, classes = read_request(parse(service_pb2.ModelInferRequest, data))
             classify = Classifier(self._core, request, classes) if classes else None
-            response = await self._core.infer(request)
-            if classify:
-                response.outputs = classify(response.outputs)
-            message = service_pb2.ModelInferResponse()
-            write_response(request, response, message)
-        except Error as error:
-            return await context.abort(*status_of(error))
-        return message.SerializeToString()
+            call.on_cancel = request.cancel
+            self._core.submit(request, respond, is_stream=False)
+        except Exception as error:
+            call.fail(error)
 
-    async def _stream(self, _: object, context: Any) -> None:
-        await self._authorise(context)
-        stream = Stream(self._core, context, self._settings.max_held_bytes)
+    async def _stream(self, call: Call) -> bytes | None:
+        stream = Stream(self._core, call, self._settings.max_held_bytes)
         self._streams.add(stream)
         try:
             await stream.run()
         finally:
             self._streams.discard(stream)
+        return None
 
-    async def _check_health(self, data: bytes, context: Any) -> bytes:
+    async def _check_health(self, call: Call) -> bytes | None:
+        await call.read()
         return _HEALTH[self._core.is_ready]
 
     async def _load(self, asked: Any) -> Fields:
@@ -119,6 +119,21 @@ class Service:
         dependents = values_of(asked.parameters).get("unload_dependents", False)
         await self._core.control.unload(asked.model_name, as_flag("unload_dependents", dependents))
         return {}
+
+
+def _unary(
+    name: str, method: Callable[[Any], Fields | Awaitable[Fields]]
+) -> Callable[[Call], Coroutine[Any, Any, bytes | None]]:
+    described = _SERVICE.methods_by_name[name]
+    request_type = getattr(service_pb2, described.input_type.name)
+    response_type = getattr(service_pb2, described.output_type.name)
+
+    async def answer(call: Call) -> bytes:
+        fields = method(parse(request_type, await call.read()))
+        data: bytes = response_type(**(fields if isinstance(fields, dict) else await fields)).SerializeToString()
+        return data
+
+    return answer
 
 
 def _no_shared_memory(asked: Any) -> Fields:

@@ -8,13 +8,14 @@ import logging
 from collections import deque
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import grpc
 from tritonclient.grpc import service_pb2
 
 from netkiln.serve.core import Core
-from netkiln.serve.grpc.translation import parse, read_request, status_of, write_response
+from netkiln.serve.grpc.call import Call
+from netkiln.serve.grpc.errors import GrpcError
+from netkiln.serve.grpc.translation import parse, read_request, write_response
 from netkiln.serve.messages import Request, Response, ServeError, Status
 from netkiln.serve.protocol.classification import Classifier
 
@@ -46,9 +47,9 @@ class _Outgoing:
 
 
 class Stream:
-    def __init__(self, core: Core, context: Any, max_unsent_bytes: int) -> None:
-        self._core, self._context, self._max_unsent_bytes = core, context, max_unsent_bytes
-        self._ends_on_error = dict(context.invocation_metadata() or ()).get("triton_grpc_error") == "true"
+    def __init__(self, core: Core, call: Call, max_unsent_bytes: int) -> None:
+        self._core, self._call, self._max_unsent_bytes = core, call, max_unsent_bytes
+        self._ends_on_error = dict(call.metadata).get("triton_grpc_error") == "true"
         self._running: set[_Exchange] = set()
         self._order: deque[_Exchange] = deque()  # those whose responses must keep their order
         self._early: dict[_Exchange, _Outgoing] = {}  # responses that wait for earlier ones
@@ -71,7 +72,7 @@ class Stream:
         self._reader.cancel()
 
     async def _read(self) -> None:
-        while (data := await self._context.read()) is not grpc.aio.EOF:
+        while (data := await self._call.read()) is not None:
             self._accept(data)
             while self._unfinished >= WINDOW_REQUESTS or self._unsent_bytes >= WINDOW_BYTES:
                 self._has_room.clear()
@@ -81,21 +82,21 @@ class Stream:
         while self._unfinished or not self._reader.done():
             if self._is_over:
                 problem = f"the client has left more than {self._max_unsent_bytes} bytes of responses unread"
-                await self._context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, problem)
+                raise GrpcError(grpc.StatusCode.RESOURCE_EXHAUSTED, problem)
             if not self._outbox:
                 self._has_work.clear()
                 await self._has_work.wait()
                 continue
             outgoing = self._outbox.popleft()
             if outgoing.error and self._ends_on_error:
-                await self._context.abort(*status_of(outgoing.error))
+                raise outgoing.error
             if outgoing.data is not None:
-                await self._context.write(outgoing.data)
+                await self._call.write(outgoing.data)
             self._unsent_bytes -= outgoing.size
             self._unfinished -= outgoing.is_final
             self._has_room.set()
         if self._reader.cancelled():
-            await self._context.abort(grpc.StatusCode.UNAVAILABLE, "the server is stopping")
+            raise ServeError("the server is stopping", Status.UNAVAILABLE)
         self._reader.result()
 
     def _accept(self, data: bytes) -> None:

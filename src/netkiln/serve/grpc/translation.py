@@ -3,25 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
-import grpc
 from google.protobuf.message import DecodeError
 
 from netkiln.base.dtypes import Array
-from netkiln.base.errors import Error
-from netkiln.serve.messages import Request, Response, ServeError, Status, datatype_of, dtype_of
+from netkiln.serve.messages import Request, Response, ServeError, datatype_of, dtype_of
 from netkiln.serve.protocol.parameters import as_count, refuse_shared_memory, set_parameters
 from netkiln.serve.protocol.tensors import brief, from_bytes, from_values, to_bytes
 
-_CODES = {
-    Status.UNKNOWN: grpc.StatusCode.UNKNOWN,
-    Status.INTERNAL: grpc.StatusCode.INTERNAL,
-    Status.NOT_FOUND: grpc.StatusCode.NOT_FOUND,
-    Status.INVALID_ARG: grpc.StatusCode.INVALID_ARGUMENT,
-    Status.UNAVAILABLE: grpc.StatusCode.UNAVAILABLE,
-    Status.UNSUPPORTED: grpc.StatusCode.UNIMPLEMENTED,
-    Status.ALREADY_EXISTS: grpc.StatusCode.ALREADY_EXISTS,
-    Status.CANCELLED: grpc.StatusCode.CANCELLED,
-}
 _CONTENTS = {
     "BOOL": "bool_contents",
     **dict.fromkeys(["INT8", "INT16", "INT32"], "int_contents"),
@@ -32,18 +20,11 @@ _CONTENTS = {
     "FP64": "fp64_contents",
     "BYTES": "bytes_contents",
 }
-_MAX_DETAILS = 2000  # bytes. They travel escaped in a header, which clients limit to 8 KiB
 
 
-def status_of(error: Error) -> tuple[grpc.StatusCode, str]:
-    code = _CODES[error.status] if isinstance(error, ServeError) else grpc.StatusCode.INVALID_ARGUMENT
-    details = str(error).encode(errors="replace")
-    if len(details) > _MAX_DETAILS:
-        details = details[: _MAX_DETAILS // 2] + b" ... " + details[-_MAX_DETAILS // 2 :]
-    return code, details.decode(errors="ignore")
-
-
-def parse(message_type: Any, data: bytes) -> Any:
+def parse(message_type: Any, data: bytes | None) -> Any:
+    if data is None:
+        raise ServeError(f"the call has no {message_type.DESCRIPTOR.name}")
     try:
         return message_type.FromString(data)
     except DecodeError:

@@ -7,7 +7,7 @@ from netkiln.serve.core import Core
 from netkiln.serve.http.calls import Call, Reply, refusal
 from netkiln.serve.http.reading import read_raw_request, read_request
 from netkiln.serve.http.writing import write_response
-from netkiln.serve.messages import Request, Response, ServeError, Status
+from netkiln.serve.messages import Request, Response, ServeError
 from netkiln.serve.protocol.classification import Classifier
 from netkiln.serve.protocol.tensors import brief
 
@@ -32,8 +32,6 @@ class Inference:
         """Raises `ServeError` if the request is refused. Otherwise it calls `send` once, perhaps before it returns."""
         core, name, version = self._core, self._name, self._version
         model = core.catalog.find(name, version)
-        if model.is_decoupled:
-            raise ServeError(f"model '{name}' is decoupled, so it needs a gRPC stream", Status.UNSUPPORTED)
         header_length = _header_length(headers[_HEADER_LENGTH]) if _HEADER_LENGTH in headers else None
         if header_length == 0:
             request, wishes = read_raw_request(name, version, body, model.signature)
@@ -54,7 +52,7 @@ class Inference:
                 reply = refusal(error)
             send(reply)
 
-        core.submit(request, respond)
+        core.submit(request, respond, is_stream=False)
         return request
 
 

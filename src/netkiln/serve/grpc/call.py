@@ -1,0 +1,86 @@
+"""One call, on gRPC's C core."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Coroutine
+from functools import partial
+from typing import Any
+
+import grpc
+from grpc._cython import cygrpc
+
+from netkiln.base.errors import Error
+from netkiln.serve.grpc.errors import status_of
+
+_OK = grpc.StatusCode.OK
+
+
+class Call:
+    def __init__(self, event: Any, open_calls: set["Call"]) -> None:
+        self._call, self._open_calls, self._has_sent_head = event.call, open_calls, False
+        self.metadata: tuple[tuple[str, Any], ...] = event.invocation_metadata
+        self.on_cancel: Callable[[], object] | None = None
+        open_calls.add(self)
+        self._call.start_server_batch((cygrpc.ReceiveCloseOnServerOperation(0),), self._end)
+
+    @property
+    def is_over(self) -> bool:
+        return self._call is None
+
+    def receive(self, then: Callable[[bytes | None], None]) -> None:
+        """None stands for the end of the client's messages."""
+        if self._call is not None:
+            self._call.start_server_batch((cygrpc.ReceiveMessageOperation(0),), partial(_deliver, then))
+
+    def finish(self, data: bytes | None = None, code: grpc.StatusCode = _OK, details: str = "") -> None:
+        operations = [] if data is None else [cygrpc.SendMessageOperation(data, 0)]
+        operations.append(cygrpc.SendStatusFromServerOperation(None, code.value[0], details.encode(), 0))
+        self._send(operations, id)
+
+    def fail(self, error: Exception) -> None:
+        if not isinstance(error, Error):
+            logging.getLogger("netkiln.serve").error("a call over gRPC met a fault in the server", exc_info=error)
+        self.finish(None, *status_of(error))
+
+    def answer_with(self, answering: Callable[["Call"], Coroutine[Any, Any, bytes | None]]) -> None:
+        """Runs it as a task, which may use `read` and `write`, and which is cancelled if the call is."""
+
+        async def run() -> None:
+            try:
+                self.finish(await answering(self))
+            except Exception as error:
+                self.fail(error)
+
+        self.on_cancel = asyncio.create_task(run()).cancel
+
+    async def read(self) -> bytes | None:
+        future: asyncio.Future[bytes | None] = asyncio.get_running_loop().create_future()
+        self.receive(partial(_settle, future))
+        return await future
+
+    async def write(self, data: bytes) -> None:
+        future = asyncio.get_running_loop().create_future()
+        self._send([cygrpc.SendMessageOperation(data, 0)], lambda _: _settle(future, None))
+        await future
+
+    def _send(self, operations: list[Any], then: Callable[[Any], object]) -> None:
+        if self._call is not None:
+            if not self._has_sent_head:
+                self._has_sent_head = True
+                operations.insert(0, cygrpc.SendInitialMetadataOperation(None, 0))
+            self._call.start_server_batch(operations, then)
+
+    def _end(self, event: Any) -> None:
+        on_cancel, self.on_cancel, self._call = self.on_cancel, None, None
+        self._open_calls.discard(self)
+        if on_cancel and event.batch_operations[0].cancelled():
+            on_cancel()
+
+
+def _deliver(then: Callable[[bytes | None], None], event: Any) -> None:
+    then(event.batch_operations[0].message())
+
+
+def _settle(future: asyncio.Future[Any], result: object) -> None:
+    if not future.done():
+        future.set_result(result)
