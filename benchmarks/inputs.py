@@ -11,12 +11,16 @@ def pictures(batch: int, height: int = 224, width: int = 224) -> Inputs:
     return {"pixel_values": _normal(batch, 3, height, width)}
 
 
+def sound(batch: int, samples: int) -> Inputs:
+    return {"input_values": _normal(batch, samples)}
+
+
+def sentences(batch: int, length: int) -> Inputs:
+    return {"input_ids": _tokens(batch, length, below=30_000), "attention_mask": _padding_mask(batch, length)}
+
+
 def minilm(batch: int, length: int) -> Inputs:
-    return {
-        "input_ids": _tokens(batch, length, below=30_000),
-        "attention_mask": _padding_mask(batch, length),
-        "token_type_ids": np.zeros((batch, length), np.int64),
-    }
+    return sentences(batch, length) | {"token_type_ids": np.zeros((batch, length), np.int64)}
 
 
 def gpt2(batch: int, length: int, past: int) -> Inputs:

@@ -73,6 +73,64 @@ def mobilenetv2() -> Network:
     return _classifier(_untrained(transformers.MobileNetV2Config(tf_padding=False, num_labels=1000)))
 
 
+def convnext() -> Network:
+    """Depthwise kernels of 7 by 7, and layer norms between them."""
+    config = transformers.ConvNextConfig(
+        hidden_sizes=[48, 96, 192, 384], depths=[2, 2, 6, 2], layer_scale_init_value=0.5, num_labels=1000
+    )
+    return _classifier(_untrained(config))
+
+
+def efficientnet() -> Network:
+    """B0: squeeze-and-excite, SiLU, and depthwise kernels of 5 by 5."""
+    config = transformers.EfficientNetConfig(
+        width_coefficient=1.0, depth_coefficient=1.0, image_size=224, hidden_dim=1280, num_labels=1000
+    )
+    return _classifier(_untrained(config))
+
+
+def regnet() -> Network:
+    """Y-400MF: convolutions in groups of 8 channels."""
+    config = transformers.RegNetConfig(
+        hidden_sizes=[48, 104, 208, 440], depths=[1, 3, 6, 6], groups_width=8, num_labels=1000
+    )
+    return _classifier(_untrained(config))
+
+
+def unet() -> Network:
+    """Odd channel counts, and a picture of any size."""
+
+    def layers(inputs: int, outputs: int) -> nn.Module:
+        return nn.Sequential(
+            nn.Conv2d(inputs, outputs, 3, padding=1), nn.ReLU(), nn.Conv2d(outputs, outputs, 3, padding=1), nn.ReLU()
+        )
+
+    def segment(model: nn.ModuleList, x: Tensor) -> list[Tensor]:
+        fine = model[0](x)
+        middle = model[1](nn.functional.max_pool2d(fine, 2))
+        coarse = model[2](nn.functional.max_pool2d(middle, 2))
+        middle = model[4](torch.cat([middle, model[3](coarse)], 1))
+        return [model[6](model[5](torch.cat([fine, nn.functional.interpolate(middle, scale_factor=2.0)], 1)))]
+
+    torch.manual_seed(0)
+    down, up = [layers(3, 19), layers(19, 37), layers(37, 75)], nn.ConvTranspose2d(75, 37, 2, 2)
+    model = nn.ModuleList([*down, up, layers(74, 37), layers(56, 19), nn.Conv2d(19, 5, 1)])
+    axes = {0: "batch", 2: "height", 3: "width"}
+    return Network(model, inputs.pictures(2, 32, 48), [axes], {"classes": axes}, segment)
+
+
+def wav2vec2() -> Network:
+    """Strided and grouped 1-D convolutions, then two transformer layers."""
+    torch.manual_seed(0)
+    model = transformers.Wav2Vec2Model(transformers.Wav2Vec2Config(num_hidden_layers=2))
+    return Network(model, inputs.sound(2, 4000), [_TOKENS], {"last_hidden_state": {0: "batch", 1: "frames"}})
+
+
+def distilbert() -> Network:
+    model = transformers.AutoModel.from_pretrained("distilbert/distilbert-base-uncased")
+    return Network(model, inputs.sentences(2, 5), [_TOKENS, _TOKENS], {"last_hidden_state": _TOKENS})
+
+
 def resnet50() -> Network:
     return _classifier(transformers.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50"))
 

@@ -17,11 +17,10 @@ WIDTHS = {"scalar": (0, 16), "128": (128, 32), "256": (256, 16), "512": (512, 32
 each_width = pytest.mark.parametrize("width", WIDTHS)
 
 
-def target_of(width):
-    if width is None:
-        return host()
-    bits, registers = WIDTHS[width]
-    return replace(host(), vector_bits=bits, registers=registers)
+def target_of(width, **changes):
+    if width is not None:
+        changes["vector_bits"], changes["registers"] = WIDTHS[width]
+    return replace(host(), **changes)
 
 
 def graph_of(*outputs):
@@ -60,9 +59,9 @@ def assert_close(actual, expected, tolerance=None):
         np.testing.assert_allclose(got, wanted, rtol=0, atol=bound * scale, err_msg=name)
 
 
-def check(graph, *feeds, width=None, tolerance=None):
+def check(graph, *feeds, width=None, tolerance=None, threads=2, **target):
     """Compiles once, and compares with the reference on each feed, or on random inputs."""
-    model = nk.compile(graph, target=target_of(width), threads=2)
+    model = nk.compile(graph, target=target_of(width, **target), threads=threads)
     for feed in feeds or [random_inputs(graph)]:
         assert_close(model.run(feed), evaluate(graph, feed), tolerance)
     return model
@@ -70,6 +69,14 @@ def check(graph, *feeds, width=None, tolerance=None):
 
 def kernel_kinds(graph):
     return [kernel.kind for kernel in Build(graph, host()).manifest().kernels]
+
+
+def kinds_in(model):
+    return [kernel.kind for kernel in model.artifact.manifest.kernels]
+
+
+def weights(shape, dtype="float32", seed=1):
+    return nk.ops.constant(random_array(np.random.default_rng(seed), shape, dtype))
 
 
 def op_names(graph):

@@ -13,14 +13,10 @@ from netkiln.compiler import Build
 from netkiln.lang.targets import resolve
 from netkiln.ops import nn
 from netkiln.ops.reference import evaluate
-from tests.support import assert_close, check, each_width, graph_of, random_array, random_inputs, target_of
+from tests.support import assert_close, check, each_width, graph_of, random_inputs, target_of, weights
 
 sizes = st.sampled_from([0, 1, 2, 3, 5, 7, 8, 9, 15, 16, 17, 31, 33, 64, 67, 130])
 number_types = st.sampled_from(["float32", "float32", "float64", "int32", "int64", "int8", "uint16", "float16"])
-
-
-def weights(shape, dtype="float32"):
-    return ops.constant(random_array(np.random.default_rng(1), shape, dtype))
 
 
 def symbolic_kernels(dtype):

@@ -6,7 +6,7 @@ from netkiln.base.pages import fresh_pages
 from netkiln.compiler.entry import emit_entry
 from netkiln.compiler.lowering import lower
 from netkiln.compiler.schedule import Schedule
-from netkiln.compiler.steps import Step
+from netkiln.compiler.step_builder import Step
 from netkiln.compiler.thread_pool import pool_object
 from netkiln.formats.kiln import Artifact, KernelInfo, Manifest, TensorInfo
 from netkiln.ir import Graph, Value, dim
@@ -57,7 +57,7 @@ class Build:
         total = 0
         for sizes in self.schedule.program.slots.values():
             counts = [dim.product(factors) for factors in sizes]
-            total += max(dim.evaluate(count, dict.fromkeys(dim.symbols_of(count), 1)) for count in counts)
+            total += max(dim.guess(count, 1) for count in counts)
         return total
 
 

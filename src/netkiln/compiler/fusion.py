@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 
 from netkiln.base.dtypes import INT8, UINT8
 from netkiln.compiler.addressing import VIEWS, behind_view, flatten, indices_for, position_of
-from netkiln.compiler.packing import PACKED_CONV, PACKED_MATMUL
+from netkiln.compiler.lowered import ADDRESSING, ATTENTION
 from netkiln.ir import Graph, Node, Value, dim
 from netkiln.ops.core import CONSTANT, PLACEHOLDER, SIZES
 from netkiln.ops.elementwise import CAST, Elementwise, multiply, subtract
@@ -20,7 +20,7 @@ from netkiln.ops.nn import ROW_COMPOSITES
 from netkiln.ops.reduction import CUMULATIVE, REDUCE, TOP_INDICES
 
 _READ_ONCE = (REDUCE, CUMULATIVE, TOP_INDICES, *ROW_COMPOSITES)
-_ANCHORS = (PACKED_MATMUL, PACKED_CONV, CONV, POOL, *_READ_ONCE)
+_ANCHORS = (*ADDRESSING, ATTENTION, CONV, POOL, *_READ_ONCE)
 
 # These bound the size of a kernel, and so keep compile time linear.
 _MOST_NODES = 64
@@ -121,7 +121,7 @@ class _Fuser:
         self.depths[value] = max(self.depths.get(value, 0), self.depths[reader.output] + 1)
 
     def read_inputs(self, node: Node, reading: _Reading) -> None:
-        if node.op in (PACKED_MATMUL, PACKED_CONV):
+        if node.op in ADDRESSING:
             self.fusion.sources[node] = [self.address(value, n > 0) for n, value in enumerate(node.inputs)]
             return
         for position, value in enumerate(node.inputs):
@@ -132,6 +132,9 @@ class _Fuser:
                 self.read(value, replace(reading, moves=None) if node.op is SCATTER else reading, node)
             elif node.op is SCATTER:
                 self.read(value, _Reading(Group(), moves=None, repeats=value.size != node.inputs[1].size), node)
+            elif node.op is ATTENTION:
+                is_shared = position > 2 or dim.product(value.shape[:-2]) != dim.product(node.output.shape[:-2])
+                self.read(value, reading.through(node, repeats=is_shared), node)
             elif node.op in (CONV, POOL) or (node.op is GATHER and is_first):
                 self.read(value, reading.through(node, repeats=True), node)
             else:

@@ -3,7 +3,9 @@
 from functools import partial
 
 from netkiln.base import dtypes
+from netkiln.compiler.attention import fuse_attention
 from netkiln.compiler.packing import pack
+from netkiln.compiler.winograd import use_winograd
 from netkiln.ir import Graph, Node
 from netkiln.ir.rewrite import Replacement, Rewriter, rewrite
 from netkiln.lang import Target
@@ -11,13 +13,17 @@ from netkiln.ops.core import Composite, make_node
 from netkiln.ops.elementwise import BITCAST, CAST, Elementwise, cast, where
 from netkiln.ops.indexing import SCATTER
 from netkiln.ops.linear import CONV, MATMUL, POOL
-from netkiln.ops.nn import ROW_COMPOSITES
+from netkiln.ops.nn import ROW_COMPOSITES, softmax_over
 from netkiln.ops.reduction import CUMULATIVE, REDUCE, TOP_INDICES
 from netkiln.passes import CLEAN_UP
 
 
 def lower(graph: Graph, target: Target) -> Graph:
-    return rewrite(graph, *CLEAN_UP, _widen_narrow_types, _decompose, partial(pack, target))
+    if any(node.op is softmax_over or node.subgraphs for node in graph.nodes):
+        graph = rewrite(graph, fuse_attention)
+    return rewrite(
+        graph, *CLEAN_UP, _widen_narrow_types, _decompose, partial(use_winograd, target), partial(pack, target)
+    )
 
 
 def _widen_narrow_types(node: Node, rewriter: Rewriter) -> Replacement:

@@ -53,7 +53,7 @@ class Memory:
         nbytes, recent = dim.product(factors), self._free_slots[:-17:-1]
         home = next((slot for slot in recent if dim.is_nonnegative(slot.nbytes - nbytes)), None)
         if home is None and recent:
-            home = max(recent, key=lambda slot: _typical(slot.nbytes))
+            home = max(recent, key=lambda slot: dim.guess(slot.nbytes, 64))
             home.nbytes = nbytes
         if home is None:
             home = Home(Location(self._program.new_register()), is_shared=True, nbytes=nbytes)
@@ -77,7 +77,3 @@ def byte_factors(shape: Shape, itemsize: int) -> Shape:
     """Kept apart, so that the entry function can see their product overflow."""
     known = dim.product(size for size in shape if isinstance(size, int)) * itemsize
     return as_shape((*(size for size in shape if not isinstance(size, int)), known))
-
-
-def _typical(size: Size) -> int:
-    return dim.evaluate(size, dict.fromkeys(dim.symbols_of(size), 64))

@@ -3,27 +3,18 @@
 import numpy as np
 
 from netkiln.base.dtypes import INT8, INT16, INT32, UINT8, Array, DType
-from netkiln.ir import Needs, Node, TensorType, Value, dim
+from netkiln.compiler.lowered import PACKED_CONV, PACKED_MATMUL
+from netkiln.ir import Node, Value, dim
 from netkiln.ir.rewrite import Replacement, Rewriter
 from netkiln.kernels.tile import Factors, Tile
 from netkiln.lang import Target, dot
-from netkiln.ops.core import Primitive, as_array, as_value, constant
+from netkiln.ops.core import as_array, as_value, constant
 from netkiln.ops.elementwise import bitcast, cast
 from netkiln.ops.linear import CONV, MATMUL
 from netkiln.ops.movement import broadcast_to, move_axis, pad, pad_axis, reshape
 from netkiln.ops.reduction import reduce_sum
 from netkiln.passes.quantized import Quantized, as_quantized
 from netkiln.passes.simplify import FEW_CHANNELS
-
-
-def _declared(needs: Needs, *inputs: TensorType, type: TensorType, **attrs: object) -> TensorType:
-    return type
-
-
-# Their second input is (*batch, panels, steps, a step of the tile's columns). A convolution's batch is its groups,
-# and if it has padding, its third input is a run of that.
-PACKED_MATMUL = Primitive("packed_matmul", _declared, None)
-PACKED_CONV = Primitive("packed_conv", _declared, None)
 
 
 def pack(target: Target, node: Node, rewriter: Rewriter) -> Replacement:

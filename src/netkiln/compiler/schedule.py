@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from netkiln.base.dtypes import INT64
+from netkiln.compiler.chaining import chain_steps
 from netkiln.compiler.control import schedule_cond, schedule_loop
 from netkiln.compiler.fusion import fuse
 from netkiln.compiler.memory import Home, Memory, byte_factors
@@ -23,7 +24,8 @@ from netkiln.compiler.program import (
     Require,
     Run,
 )
-from netkiln.compiler.steps import Step, steps_for
+from netkiln.compiler.step_builder import Step, touched
+from netkiln.compiler.steps import steps_for
 from netkiln.ir import Graph, Node, Requirement, Shape, Size, Symbol, Value, dim
 from netkiln.kernels.launch import THREADS, Routine, Task, emit_task, scratch_stride, task_count
 from netkiln.lang import Module
@@ -82,11 +84,12 @@ class Region:
                 work += steps_for(node, fusion, schedule.module.target)
             elif node.binds or node.subgraphs:
                 work.append(node)
-        last_use = {value: item for item in work for value in _touched(item)}
+        work = chain_steps(work, graph.outputs.values(), schedule.module.target)
+        last_use = {value: item for item in work for value in touched(item)}
         for value in [*graph.inputs, *graph.outputs.values()]:
             last_use.pop(value, None)
         for item in work:
-            dying = [value for value in _touched(item) if last_use.get(value) is item]
+            dying = [value for value in touched(item) if last_use.get(value) is item]
             if isinstance(item, Step):
                 self._add_step(item, dying)
             else:
@@ -203,9 +206,3 @@ class Region:
             position = len(self.actions) - (bool(self.actions) and isinstance(self.actions[-1], Run))
             self.actions.insert(position, Assign(((self._size_registers[size], size),)))
         return Location(self._size_registers[size])
-
-
-def _touched(item: Step | Node) -> list[Value]:
-    if isinstance(item, Step):
-        return list(dict.fromkeys(value for value, _ in item.operands.addresses))
-    return list(dict.fromkeys([*item.inputs, *item.outputs]))

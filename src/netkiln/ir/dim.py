@@ -336,6 +336,11 @@ def evaluate(size: Size, values: Mapping[Symbol, int]) -> int:
     return result
 
 
+def guess(size: Size, typical: int) -> int:
+    """The size if each of its symbols is `typical`, for choices that affect only speed."""
+    return evaluate(size, dict.fromkeys(symbols_of(size), typical))
+
+
 def linear_in(size: Size, variable: Symbol) -> tuple[Size, Size] | None:
     """`(base, slope)` such that `size == base + slope * variable` and neither has `variable`, if they exist."""
     slope: dict[Monomial, int] = {}

@@ -32,6 +32,9 @@ class Rewriter:
         self._requirements = list(graph.requirements)
         self.seen: dict[Hashable, Node] = {}  # for a rule's own use, within this graph
 
+    def uses(self, value: Value) -> int:
+        return self._uses[value]
+
     def is_shared(self, value: Value) -> bool:
         """Whether something besides the node on offer uses `value`."""
         return self._uses[value] > 1

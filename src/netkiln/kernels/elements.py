@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from netkiln.base.dtypes import UINT64
+from netkiln.base.dtypes import UINT64, DType
 from netkiln.formats.abi import Context
 from netkiln.ir import Size, dim
 from netkiln.kernels.evaluate import evaluate
@@ -17,6 +17,7 @@ from netkiln.kernels.loops import (
     merge_indices,
     nested_loops,
 )
+from netkiln.kernels.transpose import Transpose
 from netkiln.lang import Kernel, Target
 
 
@@ -29,8 +30,10 @@ class Map:
     scratch_bytes = 0
 
     @staticmethod
-    def plan(indices: Indices, formula: Formula, target: Target) -> "Map":
+    def plan(indices: Indices, formula: Formula, dtype: DType, target: Target) -> "Map | Transpose":
         indices, formulas = merge_indices(indices, [formula])
+        if turned := Transpose.plan(indices, formulas[0], dtype, target):
+            return turned
         along = best_vector_index(indices, formulas, target.lanes())
         (formula,), grid = formulas, Grid.over(indices, along, target.lanes())
         if formula.scattered_accesses(along) and dim.bounds(along.extent)[1] > 64:

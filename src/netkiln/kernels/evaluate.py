@@ -167,7 +167,7 @@ class _Evaluation:
         return result.value
 
     def zeros(self) -> Pointer:
-        return self.k.global_pointer(self.k.module.table(np.zeros(self.k.target.lanes(), INT64)))
+        return self.k.global_pointer(self.k.module.table(np.zeros(self.lanes.count, INT64)))
 
     def unless_idle(self, pointer: Pointer, wanted: Expr | None) -> Pointer:
         return pointer if wanted is None else pointer.only_if(wanted, self.zeros())

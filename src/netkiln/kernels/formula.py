@@ -117,6 +117,15 @@ class Formula:
     def is_contiguous_anywhere(self, along: Index) -> bool:
         return any(isinstance(term, Load | Store) and lane_slope(term.offset, along, 4) == 1 for term in self.terms)
 
+    def widest_vector(self, along: Index, lanes: int, most: int) -> int:
+        """The most lanes that make no access less regular than `lanes` do. LLVM interleaves the vectors of a wide
+        value, which keeps the CPU busy through a long chain of arithmetic."""
+        sizes = list(self.sizes())
+        slopes = [lane_slope(size, along, lanes) for size in sizes]
+        while most % (2 * lanes) == 0 and [lane_slope(size, along, 2 * lanes) for size in sizes] == slopes:
+            lanes *= 2
+        return lanes
+
     def scattered_accesses(self, along: Index) -> int:
         """How many loads and stores would be neither contiguous nor a single element, with lanes along `along`."""
         varying: set[int] = set()

@@ -1,6 +1,7 @@
 """What a kernel is to the compiler, and what it is given when it runs."""
 
-from collections.abc import Iterator
+import copy
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import IntEnum
@@ -77,6 +78,7 @@ class Launch:
         self._task, self._worker = task.to(INT64), worker.to(INT64)
         self._first_size = len(Argument) + operands
         self.sizes: dict[Atom, Expr] = {}
+        self._stand_ins: Sequence[int | Pointer] | None = None
         k.find_symbol, k.find_call = self._size_argument, self._find_call
 
     def _argument(self, position: int) -> Expr:
@@ -94,7 +96,16 @@ class Launch:
         return self._size_argument(call) if is_passed else None
 
     def operand(self, position: int, dtype: DType) -> Pointer:
-        return self._k.pointer(self._argument(len(Argument) + position), dtype)
+        found = position if self._stand_ins is None else self._stand_ins[position]
+        if isinstance(found, Pointer):
+            return found.to(dtype)
+        return self._k.pointer(self._argument(len(Argument) + found), dtype)
+
+    def for_part(self, operands: Sequence[int | Pointer]) -> "Launch":
+        """For a routine within this one, each of whose operands is one of this one's, or other memory."""
+        part = copy.copy(self)
+        part._stand_ins = operands
+        return part
 
     def scratch(self, dtype: DType) -> Pointer:
         offset = self._worker * self._k.size(scratch_stride(self._routine))

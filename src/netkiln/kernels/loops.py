@@ -60,6 +60,13 @@ def split_index(k: Kernel, flat: Expr, extents: Sequence[Size]) -> list[Expr]:
     return [rest.to(INT64), *reversed(digits)] if extents else []
 
 
+def share(total: Expr, parts: Expr, part: Expr) -> tuple[Expr, Expr]:
+    """The start and the size of one of `parts` nearly equal parts."""
+    total, parts, part = (each.to(UINT64) for each in (total, parts, part))
+    start = part * total // parts
+    return start.to(INT64), ((part + 1) * total // parts - start).to(INT64)
+
+
 def set_indices(k: Kernel, indices: Sequence[Index], flat: Expr) -> None:
     k.symbols.update(zip(indices, split_index(k, flat, [each.extent for each in indices]), strict=True))
 

@@ -5,17 +5,24 @@ The right operand is packed into panels as wide as the tile. A unit of work is o
 that stays in the second-level cache while the units that follow use it.
 """
 
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 from netkiln.base.dtypes import INT64, UINT8
 from netkiln.base.lazy import cached_property
 from netkiln.ir import Size, dim
-from netkiln.kernels.evaluate import Lanes, all_hold, evaluate, first_lanes
+from netkiln.kernels.evaluate import Lanes, all_hold, evaluate
 from netkiln.kernels.formula import Formula, Index, Load
 from netkiln.kernels.launch import Launch
-from netkiln.kernels.loops import Indices, count_of, nested_loops, set_indices, split_index
-from netkiln.kernels.tile import UNROLL, Tile, tile_function
-from netkiln.lang import Expr, Kernel, Pointer, select
+from netkiln.kernels.loops import Indices, count_of, nested_loops, set_indices, share, split_index
+from netkiln.kernels.tile import UNROLL, Prefetcher, Run, Tile, Totals
+from netkiln.kernels.tile_calls import finish_panel, listed_rows_product, lone_row_product
+from netkiln.lang import Expr, Kernel, Pointer, greater_of, lesser_of
+
+# A product this shallow, with an end this simple, gets its own copy of the tile, since a call would slow it.
+_MOST_INLINE_STEPS = 192
+_MOST_INLINE_COST = 24
+_LEAST_INLINE_TILES = 16
 
 
 @dataclass(frozen=True)
@@ -73,76 +80,138 @@ class MatMul:
     def scratch_bytes(self) -> Size:
         return count_of(self.taps) * self.tile.rows * 8
 
+    @property
+    def is_inline(self) -> bool:
+        is_large = dim.bounds(self.row.extent)[1] >= _LEAST_INLINE_TILES * self.tile.rows
+        is_shallow = isinstance(self.depth, int) and self.depth <= _MOST_INLINE_STEPS
+        is_wide = dim.bounds(self.column.extent)[0] >= self.tile.columns
+        return is_large and is_shallow and is_wide and self.finish.cost <= _MOST_INLINE_COST
+
     def emit(self, k: Kernel, launch: Launch) -> None:
-        sums, table = k.stack(self.tile.dtype, self.tile.rows * self.tile.columns), launch.scratch(INT64)
-        sizes = (self.row_blocks, self.column_blocks, self.tiles_per_block, self.panel_count, self.panel_size)
-        row_blocks, column_blocks, tiles_per_block, panel_count, panel_size = map(k.size, sizes)
+        sizes = (self.row_blocks, self.column_blocks, self.tiles_per_block, self.panel_count)
+        row_blocks, column_blocks, tiles_per_block, panel_count = map(k.size, sizes)
         all_rows, all_tiles = k.size(self.row.extent), row_blocks * tiles_per_block
-        # Each tile of a block fetches its share of the next block.
-        panel_bytes = self.tile.columns * self.tile.factors.right_bytes
-        ahead_step = k.size(dim.minimum(UNROLL * panel_bytes // self.tiles_per_block, 64))
-        ahead_share = ahead_step * k.size(self.depth // UNROLL)
         with launch.units() as unit:
             batch, row_block, column_block, tile = split_index(k, unit, [count_of(self.batch), *sizes[:3]])
             set_indices(k, self.batch, batch)
             # Rows are dealt evenly, so that no tile is much shorter than the others.
-            first_row, rows = _share(all_rows, all_tiles, row_block * tiles_per_block + tile)
-            first_panel, panels = _share(panel_count, column_blocks, column_block)
-            self._list_rows(k, launch, table, first_row, rows)
-            block = launch.operand(self.panels.operand, self.panels.dtype) + k.size(self.panels.offset)
-            block += first_panel * panel_size
-            following = (block + panels * panel_size).to(UINT8)
-            is_last = (column_block + 1).equals(column_blocks)
-            with k.loop(panels) as panel:
-                ahead = following + (tile * panels + panel) * ahead_share
-                step = select(is_last, 0, ahead_step)
-                self._multiply(k, rows, table, block + panel * panel_size, sums, ahead, step)
-                self._finish(k, launch, sums, first_row, rows, first_panel + panel)
+            rows = share(all_rows, all_tiles, row_block * tiles_per_block + tile)
+            _Unit(self, k, launch, *rows, *share(panel_count, column_blocks, column_block), tile).emit()
 
-    def _list_rows(self, k: Kernel, launch: Launch, table: Pointer, first_row: Expr, rows: Expr) -> None:
-        dtype = self.left.dtype
-        with k.loop(rows) as row:
-            k.symbols[self.row], entry = first_row + row, k.variable(row)
-            with nested_loops(k, self.taps):
-                start = launch.operand(self.left.operand, dtype) + k.size(self.left.offset)
-                if self.padding is not None:
-                    start = start.only_if(all_hold(k, self.left.guards), launch.operand(self.padding, dtype))
-                table[entry.value] = start.address
-                entry.value += self.tile.rows
+    def emit_rows(self, k: Kernel, launch: Launch, start: Expr, stop: Expr) -> None:
+        """Computes these rows alone, of a product without a batch whose panels stay in the cache."""
+        set_indices(k, self.batch, k.constant(0))
+        with k.loop(stop, start, self.tile.rows) as first:
+            rows = lesser_of(stop - first, self.tile.rows)
+            _Unit(self, k, launch, first, rows, k.constant(0), k.size(self.panel_count), None).emit()
+
+
+@dataclass
+class _Unit:
+    """One tile's rows times a block of panels."""
+
+    product: MatMul
+    k: Kernel
+    launch: Launch
+    first_row: Expr
+    rows: Expr
+    first_panel: Expr
+    panels: Expr
+    turn: Expr | None  # among the tiles that use this block, each of which prefetches its share of the next
+
+    def emit(self) -> None:
+        k, product, tile = self.k, self.product, self.product.tile
+        panel, stop = k.variable(self.first_panel), self.first_panel + self.panels
+        if product.is_inline:
+            with k.when(self.rows.equals(tile.rows)):
+                panel.value = greater_of(lesser_of(stop, k.size(product.column.extent // tile.columns)), panel.value)
+                self._multiply_inline(panel.value)
+        with k.when(panel.value < stop):
+            table, sums = self._list_rows(), k.stack(tile.dtype, tile.rows * tile.columns)
+            with k.loop(stop, panel.value) as number:
+                self._multiply(table, number, sums)
+                self._finish(sums, number)
+
+    def _panel(self, number: Expr) -> Pointer:
+        k, panels = self.k, self.product.panels
+        start = self.launch.operand(panels.operand, panels.dtype) + k.size(panels.offset)
+        return start + number * k.size(self.product.panel_size)
+
+    def _run_start(self) -> Pointer:
+        k, left, padding = self.k, self.product.left, self.product.padding
+        start = self.launch.operand(left.operand, left.dtype) + k.size(left.offset)
+        if padding is None:
+            return start
+        return start.only_if(all_hold(k, left.guards), self.launch.operand(padding, left.dtype))
+
+    def _list_rows(self) -> Pointer:
+        k, product, table = self.k, self.product, self.launch.scratch(INT64)
+        with k.loop(self.rows) as row:
+            k.symbols[product.row], entry = self.first_row + row, k.variable(row)
+            with nested_loops(k, product.taps):
+                table[entry.value] = self._run_start().address
+                entry.value += product.tile.rows
+        return table
+
+    def _ahead(self, number: Expr, rows: int) -> tuple[int, Pointer, Expr, Expr]:
+        """The `Prefetcher` for a tile of `rows` and one panel. Short tiles come only where there are few."""
+        k, product, tile = self.k, self.product, self.product.tile
+        following = self._panel(self.first_panel + self.panels).to(UINT8)
+        if self.turn is None:
+            return 0, following, k.constant(0), k.constant(0)
+        tiles = product.tiles_per_block
+        streams = tile.prefetch_streams(tiles if isinstance(tiles, int) else 1 if rows <= tile.rows // 2 else 3)
+        step, own = k.size(tile.prefetch_step(tiles, streams)), self.turn * self.panels + number - self.first_panel
+        apart = self.panels * k.size(product.depth * tile.step_bytes // streams)
+        return streams, following + own * step * k.size(product.depth // UNROLL), step, apart
 
     def _row_counts(self) -> list[int]:
-        rows, tiles = self.row.extent, self.row_blocks * self.tiles_per_block
-        if isinstance(rows, int) and isinstance(tiles, int):
+        rows, tiles = self.product.row.extent, self.product.row_blocks * self.product.tiles_per_block
+        if isinstance(rows, int) and isinstance(tiles, int) and self.turn is not None:
             return sorted({rows // tiles, -(-rows // tiles)} - {0})
-        return list(range(1, self.tile.rows + 1))
+        return list(range(1, self.product.tile.rows + 1))
 
-    def _multiply(self, k: Kernel, rows: Expr, *arguments: Pointer | Expr) -> None:
-        sizes = count_of(self.taps), self.run
+    def _multiply(self, table: Pointer, number: Expr, sums: Pointer) -> None:
+        k, tile, panel = self.k, self.product.tile, self._panel(number)
+        sizes = count_of(self.product.taps), self.product.run
         for count in self._row_counts():
-            with k.when(rows.equals(count)):
-                k.call(tile_function(k.module, self.tile, count, *sizes), *arguments, *map(k.size, sizes))
+            with k.when(self.rows.equals(count)):
+                if count == 1 and not self.product.taps:
+                    row = k.pointer(table[0], tile.factors.left)
+                    k.call(lone_row_product(k.module, tile), row, panel, sums, k.size(self.product.run))
+                else:
+                    streams, start, *pace = self._ahead(number, count)
+                    function = listed_rows_product(k.module, tile, count, *sizes, streams)
+                    k.call(function, table, panel, sums, *map(k.size, sizes), start, *pace)
 
-    def _finish(self, k: Kernel, launch: Launch, sums: Pointer, first_row: Expr, rows: Expr, panel: Expr) -> None:
-        tile, columns = self.tile, self.column.extent
-        first_column, whole = panel * tile.columns, Lanes(self.column, tile.lanes)
+    def _finish(self, sums: Pointer, number: Expr) -> None:
+        k, product = self.k, self.product
 
-        def finish_vector(row: Expr, offset: Expr | int, lanes: Lanes) -> None:
-            k.symbols[self.row], k.symbols[self.column] = first_row + row, first_column + offset
-            evaluate(k, launch, self.finish, lanes, (sums + (row * tile.columns + offset)).load(tile.lanes))
+        def each_row() -> Iterator[tuple[Pointer, None]]:
+            with k.loop(self.rows) as row:
+                k.symbols[product.row] = self.first_row + row
+                yield sums + row * product.tile.columns, None
 
-        left = k.size(columns) - first_column
-        if dim.bounds(columns)[1] >= tile.columns:
-            is_whole = (left >= tile.columns) | (columns % tile.columns == 0)
-            with k.when(is_whole), k.loop(rows) as row:
-                for offset in range(0, tile.columns, tile.lanes):
-                    finish_vector(row, offset, whole)
-        if columns % tile.columns != 0:
-            with k.when(left < tile.columns), k.loop(left, step=tile.lanes) as start, k.loop(rows) as row:
-                mask = first_lanes(k, left - start, tile.lanes) if columns % tile.lanes != 0 else None
-                finish_vector(row, start, replace(whole, mask=mask))
+        finish_panel(self.launch, product.finish, product.tile, product.column, number, each_row)
 
+    def _multiply_inline(self, stop: Expr) -> None:
+        """A whole tile times whole panels, finished straight from the registers."""
+        k, product, tile, run = self.k, self.product, self.product.tile, self.product.run
+        table = self._list_rows() if product.taps else None
 
-def _share(total: Expr, parts: Expr, part: Expr) -> tuple[Expr, Expr]:
-    """The start and the size of one of `parts` nearly equal parts."""
-    start = part * total // parts
-    return start, (part + 1) * total // parts - start
+        def start_of(row: int, tap: Expr) -> Pointer:
+            k.symbols[product.row] = self.first_row + row
+            return k.pointer(table[tap * tile.rows + row], tile.factors.left) if table else self._run_start()
+
+        with k.loop(stop, self.first_panel) as number:
+            totals = Totals(k, tile, tile.rows)
+            ahead = Prefetcher(*self._ahead(number, tile.rows)) if product.column_blocks != 1 else None
+            with k.loop(count_of(product.taps)) as tap:
+                starts = [start_of(row, tap) for row in range(tile.rows)]
+                panel = self._panel(number) + tap * k.size(run * tile.columns * tile.factors.group)
+                totals.add_run(starts, panel, (k.constant(0), k.size(run)), Run.of(run), ahead)
+            for row, sums in enumerate(totals.rows):
+                for vector, total in enumerate(sums):
+                    k.symbols[product.row] = self.first_row + row
+                    k.symbols[product.column] = number * tile.columns + vector * tile.lanes
+                    evaluate(k, self.launch, product.finish, Lanes(product.column, tile.lanes), total.value)

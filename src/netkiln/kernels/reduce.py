@@ -22,7 +22,7 @@ from netkiln.kernels.loops import (
 from netkiln.lang import Expr, Kernel, Target, multiply_add, select
 from netkiln.ops.reduction import Reducer, identity_of
 
-_LONGEST_FLOAT32_SUM = 256  # in one lane; its error stays within a few units in the last place
+LONGEST_FLOAT32_SUM = 256  # in one lane; its error stays within a few units in the last place
 _MOST_UNROLLED = 200  # terms, over all taps
 
 
@@ -30,7 +30,7 @@ class Total:
     """Combines values lane by lane. A long float32 sum is kept in float64."""
 
     def __init__(self, k: Kernel, combine: Reducer, dtype: DType, lanes: int, count: Size) -> None:
-        is_long = dim.bounds(count)[1] > _LONGEST_FLOAT32_SUM
+        is_long = dim.bounds(count)[1] > LONGEST_FLOAT32_SUM
         self.combine, self.dtype = combine, dtype
         self.wide = FLOAT64 if dtype == FLOAT32 and combine == "add" and is_long else dtype
         self.identity = k.constant(identity_of(combine, dtype), self.wide, lanes)

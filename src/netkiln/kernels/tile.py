@@ -1,14 +1,15 @@
 """The matrix-multiply core: a tile of sums, held in registers. Every dense product and convolution runs on it."""
 
 from dataclasses import dataclass
+from enum import Enum, auto
 
-from netkiln.base.dtypes import FLOAT32, INT16, INT32, INT64, UINT8, DType, is_float
+from netkiln.base.dtypes import FLOAT32, INT16, INT32, DType
 from netkiln.ir import Size, dim
-from netkiln.lang import Expr, Function, Kernel, Module, Pointer, PointerTo, Target, lesser_of, multiply_add
+from netkiln.lang import Expr, Kernel, Pointer, Target, multiply_add
 from netkiln.lang.dot import add_dot, has_signed_dot, has_vnni, regrouped
 
 UNROLL = 4
-_PART = 256  # a longer sum is made in parts, which keeps its rounding error small
+_CACHE_LINE = 64
 _MOST_ROWS = 8  # rows a power of two apart share a set of the first-level cache, which may have no more ways
 
 
@@ -59,6 +60,18 @@ class Tile:
     def columns(self) -> int:
         return self.vectors * self.lanes
 
+    @property
+    def step_bytes(self) -> int:
+        """Of a panel."""
+        return self.columns * self.factors.right_bytes
+
+    def prefetch_streams(self, tiles: int) -> int:
+        """How many it takes for `tiles` that use one panel to fetch another meanwhile."""
+        return -(-UNROLL * self.step_bytes // (_CACHE_LINE * max(tiles, 1)))
+
+    def prefetch_step(self, tiles: Size, streams: int) -> Size:
+        return dim.minimum(dim.ceil_div(UNROLL * self.step_bytes // streams, tiles), _CACHE_LINE)
+
     @staticmethod
     def choose(target: Target, factors: Factors, rows: Size, depth: Size, columns: Size) -> "Tile":
         """The tile with the fewest cycles for each useful sum, on a core that starts two loads and two products."""
@@ -76,71 +89,62 @@ class Tile:
             cycles = max(height * tile.vectors / 2, loads / 2, latency) + loads * 0.03 + max(tile.rows - 6, 0) * 0.15
             # The panel streams through the second-level cache, or from farther if it does not fit there.
             fits = dim.bounds(depth)[0] * tile.columns * factors.right.itemsize <= target.l2_bytes * 0.6
-            cycles += tile.columns * factors.right_bytes / 64 * (0.25 if fits else 1.0)
+            cycles += tile.step_bytes / _CACHE_LINE * (0.25 if fits else 1.0)
             return cycles * -(-width // tile.columns) / height
 
-        return min(map(with_vectors, (1, 2, 3, 4, 6) if dim.bounds(rows)[1] <= 2 else (1, 2, 3, 4)), key=cost)
+        return min(map(with_vectors, (1, 2, 3, 4)), key=cost)
 
 
-def tile_function(module: Module, tile: Tile, rows: int, taps: Size, run: Size) -> Function:
-    """`multiply(table, panel, sums, ahead, ahead_step, taps, run)`: `rows` rows times a panel of the right operand.
+class Run(Enum):
+    """How the steps of a run divide into unrolled ones."""
 
-    A row comes in `taps` runs of `run` steps, and `table` has the address of each, `tile.rows` for each tap.
-    `sums` gets the result, row by row. `ahead`, which advances by `ahead_step` bytes every few steps, is prefetched.
+    SHORT = auto()  # none is unrolled. LLVM would schedule a loop of two trips so that it runs out of registers
+    EVEN = auto()
+    UNEVEN = auto()
+
+    @staticmethod
+    def of(steps: Size) -> "Run":
+        return Run.SHORT if dim.bounds(steps)[1] < 3 * UNROLL else Run.EVEN if steps % UNROLL == 0 else Run.UNEVEN
+
+
+class Prefetcher:
+    """Walks through memory that will be needed soon, `step` bytes for every `UNROLL` steps of a tile.
+
+    It does so in `streams` places that are `apart` bytes apart, as memory serves several streams faster than one.
     """
-    uneven = run % UNROLL != 0
-    in_parts = is_float(tile.dtype) and dim.bounds(taps * run)[1] > 1.5 * _PART
 
-    def write(
-        k: Kernel,
-        table: Pointer,
-        panel: Pointer,
-        sums: Pointer,
-        ahead: Pointer,
-        ahead_step: Expr,
-        taps: Expr,
-        run: Expr,
+    def __init__(self, streams: int, start: Pointer, step: Expr, apart: Expr) -> None:
+        self._k, self._next = start.k, start.k.variable(start.address)
+        self._step, self._apart, self._streams = step, apart, streams
+
+    def advance(self) -> None:
+        for stream in range(self._streams):
+            self._k.pointer(self._next.value + self._apart * stream).prefetch()
+        self._next.value += self._step
+
+
+class Totals:
+    """The tile's registers: the sums of `rows` rows of the left operand times one panel of the right."""
+
+    def __init__(self, k: Kernel, tile: Tile, rows: int) -> None:
+        self.k, self.tile = k, tile
+        self._zero = k.constant(0, tile.dtype, tile.lanes)
+        self.rows = [[k.variable(self._zero) for _ in range(tile.vectors)] for _ in range(rows)]
+
+    def add_run(
+        self, starts: list[Pointer], panel: Pointer, span: tuple[Expr, Expr], kind: Run, ahead: Prefetcher | None
     ) -> None:
-        totals, fetched, pending = _Totals(k, tile, rows, sums, in_parts), k.variable(0), k.variable(0)
-
-        def multiply_part(starts: list[Pointer], weights: Pointer, start: Expr, stop: Expr) -> None:
-            whole = stop & -UNROLL if uneven else stop
-            with k.loop(whole, start, UNROLL) as step:
-                (ahead + fetched.value).prefetch()
-                fetched.value += ahead_step
-                totals.add_steps(starts, weights, step, UNROLL)
-            if uneven:
-                with k.loop(stop, whole) as step:
-                    totals.add_steps(starts, weights, step, 1)
-
-        with k.loop(taps) as tap:
-            starts = [k.pointer(table[tap * tile.rows + row], tile.factors.left) for row in range(rows)]
-            weights = panel + tap * run * (tile.columns * tile.factors.group)
-            if not in_parts:
-                multiply_part(starts, weights, k.constant(0), run)
-            else:
-                with k.loop(run, step=_PART) as start:
-                    with k.when(pending.value >= _PART):
-                        totals.flush()
-                        pending.value = 0
-                    stop = lesser_of(run, start + _PART)
-                    multiply_part(starts, weights, start, stop)
-                    pending.value += stop - start
-        totals.flush()
-
-    pointers = [PointerTo(dtype) for dtype in (INT64, tile.factors.right, tile.dtype, UINT8)]
-    return module.function("multiply_tile", [*pointers, *[INT64] * 3], write, key=(tile, rows, uneven, in_parts))
-
-
-class _Totals:
-    """The tile's registers."""
-
-    def __init__(self, k: Kernel, tile: Tile, rows: int, sums: Pointer, in_parts: bool) -> None:
-        self.k, self.tile, self.sums, self.in_parts = k, tile, sums, in_parts
-        self.zero = k.constant(0, tile.dtype, tile.lanes)
-        self.rows = [[k.variable(self.zero) for _ in range(tile.vectors)] for _ in range(rows)]
-        for position in range(rows * tile.vectors if in_parts else 0):
-            (sums + position * tile.lanes).store(self.zero)
+        """Adds the steps in `span`, which starts at a multiple of `UNROLL`."""
+        start, stop = span
+        whole = {Run.SHORT: start, Run.EVEN: stop, Run.UNEVEN: stop & -UNROLL}[kind]
+        if kind is not Run.SHORT:
+            with self.k.loop(whole, start, UNROLL) as step:
+                if ahead:
+                    ahead.advance()
+                self.add_steps(starts, panel, step, UNROLL)
+        if kind is not Run.EVEN:
+            with self.k.loop(stop, whole) as step:
+                self.add_steps(starts, panel, step, 1)
 
     def add_steps(self, starts: list[Pointer], panel: Pointer, first: Expr, count: int) -> None:
         tile, (left, group) = self.tile, (self.tile.factors.left, self.tile.factors.group)
@@ -164,8 +168,10 @@ class _Totals:
             return row[step]
         return regrouped(regrouped((row + step * group).load(group), INT32).splat(self.tile.lanes), row.dtype)
 
-    def flush(self) -> None:
-        for position, total in enumerate(total for row in self.rows for total in row):
-            place = self.sums + position * self.tile.lanes
-            place.store(place.load(self.tile.lanes) + total.value if self.in_parts else total.value)
-            total.value = self.zero
+    def flush(self, sums: Pointer, stride: Expr | int, adding: bool = False) -> None:
+        """Moves the sums to memory, where rows are `stride` apart."""
+        for row, totals in enumerate(self.rows):
+            for vector, total in enumerate(totals):
+                place = sums + stride * row + vector * self.tile.lanes
+                place.store(place.load(self.tile.lanes) + total.value if adding else total.value)
+                total.value = self._zero

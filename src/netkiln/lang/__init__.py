@@ -3,7 +3,7 @@
 from netkiln.lang.expr import Expr, greater_of, lesser_of, multiply_add, select
 from netkiln.lang.kernel import Kernel
 from netkiln.lang.memory import Pointer, Variable
-from netkiln.lang.module import Function, Module, PointerTo
+from netkiln.lang.module import Function, Module, Parameters, PointerTo
 from netkiln.lang.target import Target
 
 __all__ = [
@@ -11,6 +11,7 @@ __all__ = [
     "Function",
     "Kernel",
     "Module",
+    "Parameters",
     "Pointer",
     "PointerTo",
     "Target",

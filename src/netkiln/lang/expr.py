@@ -116,11 +116,12 @@ class Expr:
             return self
         return Expr(self.k, self.builder.extract_element(self.value, llvm_type(INT32)(position)), self.dtype)
 
-    def shuffle(self, positions: Sequence[int]) -> Expr:
-        if len(positions) == 1:
+    def shuffle(self, positions: Sequence[int], after: Expr | None = None) -> Expr:
+        """The lanes at `positions`, which go on into those of `after`."""
+        if len(positions) == 1 and after is None:
             return self.lane(positions[0])
         mask = llvm_type(INT32, len(positions))(list(positions))
-        shuffled = self.builder.shuffle_vector(self.value, self.value, mask)
+        shuffled = self.builder.shuffle_vector(self.value, (self if after is None else after).value, mask)
         return Expr(self.k, shuffled, self.dtype, len(positions))
 
     def fold_lanes(self, combine: Callable[[Expr, Expr], Expr]) -> Expr:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, TypeAlias
 
 import llvmlite.binding as llvm
 from llvmlite import ir
@@ -22,6 +22,9 @@ class PointerTo:
     dtype: DType
 
 
+Parameters: TypeAlias = Sequence[DType | PointerTo]
+
+
 @dataclass(frozen=True)
 class Function:
     value: Any
@@ -36,7 +39,7 @@ class Module:
     def function(
         self,
         name: str,
-        parameters: Sequence[DType | PointerTo],
+        parameters: Parameters,
         write: Callable[..., None],
         *,
         returns: DType | None = None,

@@ -1,0 +1,26 @@
+"""The operators that only a lowered graph has. Each stands for one kernel, and states its own type."""
+
+from netkiln.ir import Needs, TensorType
+from netkiln.ops.core import Primitive
+
+TYPICAL_SIDE = 256  # what a symbolic height or width is taken for, where kernels are chosen
+
+
+def _declared(needs: Needs, *inputs: TensorType, type: TensorType, **attrs: object) -> TensorType:
+    return type
+
+
+# Their second input is (*batch, panels, steps, a step of the tile's columns). A convolution's batch is its groups,
+# and if it has padding, its third input is a run of that.
+PACKED_MATMUL = Primitive("packed_matmul", _declared, None)
+PACKED_CONV = Primitive("packed_conv", _declared, None)
+
+# Both take the picture and a pixel of zeros. The product also takes the spread patches and the spread weights.
+WINOGRAD_INPUT = Primitive("winograd_input", _declared, None)
+WINOGRAD_PRODUCT = Primitive("winograd_product", _declared, None)
+
+# It takes queries, transposed keys and values, then the other operands of its chains `logits` and `weights`.
+ATTENTION = Primitive("attention", _declared, None)
+
+# These read their operands from memory, where the others evaluate formulas.
+ADDRESSING = (PACKED_MATMUL, PACKED_CONV, WINOGRAD_INPUT, WINOGRAD_PRODUCT)

@@ -1,0 +1,106 @@
+"""Describes products, convolutions and attention to their kernels."""
+
+from netkiln.base.dtypes import FLOAT32
+from netkiln.compiler.addressing import Position, indices_for, position_of, stretched, unflatten
+from netkiln.compiler.attention import Operation
+from netkiln.compiler.step_builder import StepBuilder, under_window
+from netkiln.compiler.tracing import Tracer
+from netkiln.ir import Node, Value, dim
+from netkiln.kernels.attention import Attention
+from netkiln.kernels.formula import Apply, Formula, Given, Index, Load, index
+from netkiln.kernels.loops import count_of
+from netkiln.kernels.matmul import MatMul
+from netkiln.kernels.tile import Factors, Tile
+from netkiln.kernels.winograd import Patches, Spread, WinogradInput, WinogradProduct
+
+
+def matmul(step: StepBuilder, node: Node) -> MatMul:
+    (x, panels), shape = node.inputs, node.output.shape
+    # With one right operand for the whole batch, the batch is just more rows.
+    batch = indices_for(shape[:-2] if panels.rank > 3 else (), "batch")
+    row, column = index("row", dim.product(shape[len(batch) : -1])), index("column", shape[-1])
+    leading = (*position_of(batch), *unflatten(row.at, shape[len(batch) : -1]))
+    left = step.address(node, 0, (*stretched(leading, shape[:-1], x.shape[:-1]), 0))
+    right = step.address(node, 1, (*stretched(position_of(batch), shape[: len(batch)], panels.shape[:-3]), 0, 0, 0))
+    finish = step.finish((*leading, column.at))
+    step.flops = 2 * node.output.size * x.shape[-1]
+    tile, cache = node.attrs["tile"], step.target.l2_bytes
+    return MatMul(batch, row, column, (), panels.shape[-2], left, None, right, finish, tile, cache)
+
+
+def conv(step: StepBuilder, node: Node) -> MatMul:
+    (x, panels, *_), shape, window = node.inputs, node.output.shape, node.attrs["window"]
+    groups, run = panels.shape[0], x.shape[-1] // panels.shape[0]
+    group, row = index("group", groups), index("row", dim.product(shape[:-1]))
+    column, taps = index("column", shape[-1] // groups), indices_for(window.kernel, "tap")
+    pixel = unflatten(row.at, shape[:-1])
+    under, guards = under_window(x, window, pixel[1:], taps)
+    left = step.address(node, 0, (pixel[0], *under, group.at * run), guards)
+    tile, cache = node.attrs["tile"], step.target.l2_bytes
+    while taps and taps[-1] not in dim.symbols_of(*guards):
+        by_tap = dim.linear_in(left.offset, taps[-1])
+        if by_tap is None or (by_tap[1] != run and taps[-1].extent != 1):
+            break
+        # This tap's runs lie end to end.
+        left, run, taps = Load(left.operand, by_tap[0], left.dtype, guards), run * taps[-1].extent, taps[:-1]
+    padding = step.address(node, 2, (0,)).operand if guards else None
+    right = step.address(node, 1, (group.at, 0, 0, 0))
+    finish = step.finish((*pixel, group.at * column.extent + column.at))
+    step.flops = 2 * node.output.size * panels.shape[-2] * tile.factors.group
+    return MatMul((group,), row, column, taps, run // tile.factors.group, left, padding, right, finish, tile, cache)
+
+
+def winograd_input(step: StepBuilder, node: Node) -> WinogradInput:
+    return WinogradInput(_patches(step, node), _spread(step, node, node.output))
+
+
+def winograd_product(step: StepBuilder, node: Node) -> WinogradProduct:
+    patches, spread = _patches(step, node), _spread(step, node, node.inputs[2])
+    weights = step.address(node, 3, (0, 0, 0, 0)).operand
+    picture, y, x, column = indices = indices_for(node.output.shape, "i")
+    finish, (down, across) = step.finish(position_of(indices)), patches.transforms
+    step.flops = 2 * node.output.size * patches.channel.extent * down.taps * across.taps  # as the direct way counts
+    tile, cache = node.attrs["tile"], step.target.l2_bytes
+    return WinogradProduct(patches, spread, weights, (picture, y, x), column, finish, tile, cache)
+
+
+def _patches(step: StepBuilder, node: Node) -> Patches:
+    picture, y, x, channel = indices_for(node.inputs[0].shape, "under")
+    channels, zeros = step.address(node, 0, (picture.at, y.at, x.at, 0)), step.address(node, 1, (0,)).operand
+    transforms, counts, pads = (node.attrs[name] for name in ("transforms", "counts", "pads"))
+    return Patches(transforms, counts, pads, (picture, y, x), channel, channels, zeros)
+
+
+def _spread(step: StepBuilder, node: Node, value: Value) -> Spread:
+    return Spread(step.operands.place(value, 0)[0], value.shape[1], node.attrs["stride"])
+
+
+def attention(step: StepBuilder, node: Node) -> Attention:
+    (queries, keys, values, *extras), (*sizes, rows, columns) = node.inputs, node.output.shape
+    batch, query, column = indices_for(sizes, "batch"), index("query", rows), index("column", columns)
+    key, depth = index("key", node.attrs["keys"]), index("depth", queries.shape[-1])
+
+    def place(value: Value, *last: Index) -> Position:
+        return stretched(position_of((*batch, *last)), (*sizes, *(each.extent for each in last)), value.shape)
+
+    def chain(operations: tuple[Operation, ...]) -> Formula:
+        tracer = Tracer(step.operands)
+        terms = [tracer.add(Given())]
+        for op, arguments, dtype in operations:
+            given = [terms[n] if n >= 0 else tracer.read(extras[n], place(extras[n], query, key)) for n in arguments]
+            terms.append(tracer.add(Apply(op, tuple(given), dtype)))
+        return tracer.formula(tracer.as_last(terms[-1], FLOAT32))
+
+    floats = Factors(FLOAT32, FLOAT32)
+    step.flops = 2 * count_of((*batch, query, key)) * (depth.extent + columns)
+    return Attention(
+        *(batch, query, key, depth, column),
+        queries=step.source(queries, (*place(queries, query, depth)[:-1], depth.at)),
+        keys=step.source(keys, (*place(keys, depth, key)[:-2], depth.at, place(keys, depth, key)[-1])),
+        values=step.source(values, (*place(values, key, column)[:-2], key.at, column.at)),
+        logits=chain(node.attrs["logits"]),
+        weights=chain(node.attrs["weights"]) if node.attrs["weights"] else None,
+        finish=step.finish(position_of((*batch, query, column))),
+        key_tile=Tile.choose(step.target, floats, rows, depth.extent, key.extent),
+        value_tile=Tile.choose(step.target, floats, rows, key.extent, columns),
+    )

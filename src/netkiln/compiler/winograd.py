@@ -1,0 +1,86 @@
+"""Chooses the convolutions that Winograd's method makes faster, and spreads their weights."""
+
+import itertools
+
+import numpy as np
+
+from netkiln.base.dtypes import FLOAT32, Array
+from netkiln.compiler.lowered import TYPICAL_SIDE, WINOGRAD_INPUT, WINOGRAD_PRODUCT
+from netkiln.ir import Node, Size, TensorType, dim
+from netkiln.ir.rewrite import Replacement, Rewriter
+from netkiln.kernels.cook_toom import Transform
+from netkiln.kernels.tile import Factors, Tile
+from netkiln.lang import Target
+from netkiln.ops.core import as_array, constant
+from netkiln.ops.linear import CONV
+from netkiln.ops.movement import expand_dims, reshape
+
+_WEIGHT_BYTES_PER_CYCLE = 6  # from main memory, to one core
+_LEAST_GAIN = 1.25  # a smaller one is not worth the memory and the rounding
+_LINE = 16  # floats in a cache line
+
+Transforms = tuple[Transform, Transform]
+
+
+def use_winograd(target: Target, node: Node, rewriter: Rewriter) -> Replacement:
+    if node.op is not CONV or node.output.dtype != FLOAT32 or node.attrs["groups"] != 1 or node.output.rank > 4:
+        return None
+    x, weights, window = node.inputs[0], as_array(node.inputs[1]), node.attrs["window"]
+    if (
+        weights is None
+        or not weights.size
+        or not isinstance(x.shape[-1], int)
+        or {*window.strides, *window.dilations} != {1}
+    ):
+        return None
+    shape, pads = node.output.shape, tuple(before for before, _ in window.pads)
+    if x.rank == 3:
+        x, weights, shape, pads = expand_dims(x, 1), weights[None], (shape[0], 1, *shape[1:]), (0, *pads)
+    transforms = _fastest(target, shape[1:3], weights.shape)
+    if transforms is None or not np.isfinite(weights).all():
+        return None
+
+    (down, across), (channels, columns) = transforms, weights.shape[2:]
+    counts = shape[0], dim.ceil_div(shape[1], down.outputs), dim.ceil_div(shape[2], across.outputs)
+    tile = Tile.choose(target, Factors(FLOAT32, FLOAT32), dim.product(counts), channels, columns)
+    stride = -(-channels // target.lanes()) * target.lanes()
+    # Points an odd number of lines apart do not compete for the same few places in the cache.
+    point_stride = dim.ceil_div(dim.product(counts) * stride, 2 * _LINE) * 2 * _LINE + _LINE
+    common = {"transforms": transforms, "counts": counts, "pads": pads, "stride": stride}
+    zeros = constant(np.zeros(channels, FLOAT32))
+    spread = WINOGRAD_INPUT(x, zeros, type=TensorType(FLOAT32, (down.points * across.points, point_stride)), **common)
+    panels = constant(_spread_weights(weights, transforms, tile.columns))
+    result = WINOGRAD_PRODUCT(x, zeros, spread, panels, type=TensorType(FLOAT32, shape), tile=tile, **common)
+    return reshape(result, node.output.shape)
+
+
+def _fastest(target: Target, sizes: tuple[Size, ...], weights: tuple[int, ...]) -> Transforms | None:
+    """By a count of cycles for one picture, or None if the direct way is nearly as fast."""
+    (*kernel, channels, columns), lanes = weights, target.lanes()
+    height, width = (max(dim.guess(size, TYPICAL_SIDE), 1) for size in sizes)
+    inputs, outputs = -(-channels // lanes), -(-columns // lanes)  # in vectors
+
+    def multiplying(rows: int, matrices: int) -> float:
+        products = matrices * rows * (channels + 6) * outputs / 2
+        reading = matrices * channels * columns * FLOAT32.itemsize / _WEIGHT_BYTES_PER_CYCLE
+        return max(products, reading) + 0.3 * min(products, reading)
+
+    def cycles(transforms: Transforms) -> float:
+        down, across = transforms
+        patches, points = -(-height // down.outputs) * -(-width // across.outputs), down.points * across.points
+        return multiplying(patches, points) + patches * points * (7 * inputs + 3 * outputs)
+
+    direct = multiplying(height * width, kernel[0] * kernel[1]) * channels / (channels + 6)
+    best = min(itertools.product(*map(Transform.choices, kernel)), key=cycles, default=None)  # type: ignore[arg-type]
+    return (best[0], best[1]) if best and cycles((best[0], best[1])) * _LEAST_GAIN < direct else None
+
+
+def _spread_weights(weights: Array, transforms: Transforms, width: int) -> Array:
+    """As (panels, points, channels, a panel's columns), rounded once."""
+    matrix, (channels, columns) = np.kron(*(each.of_weights for each in transforms)), weights.shape[2:]
+    panels = np.zeros((-(-columns // width), len(matrix), channels, width), FLOAT32)
+    for number, panel in enumerate(panels):
+        part = weights[..., number * width : (number + 1) * width].astype(np.float64)
+        spread = matrix @ part.reshape(matrix.shape[1], -1)
+        panel[..., : part.shape[-1]] = spread.reshape(len(matrix), channels, -1)
+    return panels

@@ -1,0 +1,235 @@
+"""Attention as one kernel. The scores of a few queries at a time stay in the cache, from one product to the next.
+
+A unit of work is a block of one head's queries. It packs that head's keys and values for the tile, unless the
+queries are so few, as in decoding, that reading them in place is quicker.
+"""
+
+import math
+import operator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from itertools import accumulate
+
+from netkiln.base.dtypes import FLOAT32
+from netkiln.base.lazy import cached_property
+from netkiln.ir import Size, dim
+from netkiln.kernels.evaluate import Lanes, evaluate, first_lanes
+from netkiln.kernels.formula import Formula, Index
+from netkiln.kernels.launch import THREADS, Launch
+from netkiln.kernels.loops import Indices, count_of, for_each_vector, set_indices, share, split_index
+from netkiln.kernels.reduce import Total
+from netkiln.kernels.tile import Tile
+from netkiln.kernels.tile_calls import finish_panel, strided_rows_product
+from netkiln.kernels.transpose import for_each_turned
+from netkiln.lang import Expr, Kernel, Pointer, greater_of, lesser_of, multiply_add, select
+from netkiln.lang.functions import exp_of_nonpositive
+
+_GROUP = 24  # queries whose scores are kept at once
+_FEW_QUERIES = 2
+_UNITS_PER_THREAD = 6
+_LINE = 16
+_INTERLEAVED = 4  # vectors; one alone leaves the CPU waiting for each step of its exponential
+
+
+@dataclass(frozen=True)
+class Attention:
+    batch: Indices
+    query: Index
+    key: Index
+    depth: Index  # within a query or a key
+    column: Index  # within a value
+    queries: Formula
+    keys: Formula
+    values: Formula
+    logits: Formula  # from a score
+    weights: Formula | None  # from a result of the softmax, if anything more is done to it
+    finish: Formula
+    key_tile: Tile
+    value_tile: Tile
+
+    @cached_property
+    def blocks(self) -> Size:
+        """Each packs the keys and values again, so there are only as many as keep the threads busy."""
+        wanted = dim.ceil_div((THREADS.dim - 1) * _UNITS_PER_THREAD, count_of(self.batch))
+        return dim.maximum(dim.minimum(wanted, self.query.extent // (2 * _GROUP)), 1)
+
+    @property
+    def units(self) -> Size:
+        return count_of(self.batch) * self.blocks
+
+    @property
+    def work(self) -> Size:
+        per_score = (self.depth.extent + self.column.extent) // 2 + self.logits.cost + 10
+        return count_of(self.batch) * (self.query.extent + 4) * self.key.extent * per_score
+
+    @property
+    def key_panels(self) -> Size:
+        return dim.ceil_div(self.key.extent, self.key_tile.columns)
+
+    @property
+    def value_panels(self) -> Size:
+        return dim.ceil_div(self.column.extent, self.value_tile.columns)
+
+    @property
+    def query_stride(self) -> Size:
+        return dim.ceil_div(self.depth.extent, _LINE) * _LINE
+
+    @property
+    def score_stride(self) -> Size:
+        return self.key_panels * self.key_tile.columns + (_INTERLEAVED + 1) * _LINE
+
+    @property
+    def scratch_sizes(self) -> list[Size]:
+        keys = self.key_panels * self.key_tile.columns * self.depth.extent
+        values = self.value_panels * self.value_tile.columns * self.key.extent
+        return [keys, values, _GROUP * self.query_stride, _GROUP * self.score_stride]
+
+    @property
+    def scratch_bytes(self) -> Size:
+        return sum(self.scratch_sizes) * FLOAT32.itemsize
+
+    def emit(self, k: Kernel, launch: Launch) -> None:
+        head = _Head(self, k, launch)
+        with launch.units() as unit:
+            batch, block = split_index(k, unit, [count_of(self.batch), self.blocks])
+            set_indices(k, self.batch, batch)
+            start, count = share(k.size(self.query.extent), k.size(self.blocks), block)
+            head.either(lambda: None, head.pack)
+            with k.loop(start + count, start, _GROUP) as first:
+                head.attend(first, lesser_of(start + count - first, _GROUP))
+
+
+class _Head:
+    """One thread's memory for a head, and the steps that fill it."""
+
+    def __init__(self, kernel: Attention, k: Kernel, launch: Launch) -> None:
+        self.kernel, self.k, self.launch, self.lanes = kernel, k, launch, k.target.lanes()
+        self.evaluate, self.zero = partial(evaluate, k, launch), k.constant(0, FLOAT32, self.lanes)
+        starts = accumulate(kernel.scratch_sizes[:-1], operator.add, initial=0)
+        self.keys, self.values, self.queries, self.scores = (launch.scratch(FLOAT32) + k.size(n) for n in starts)
+        self.peaks, self.scales = k.stack(FLOAT32, _GROUP), k.stack(FLOAT32, _GROUP)
+        self.sums = k.stack(FLOAT32, _GROUP * kernel.value_tile.columns)
+        self.first = self.rows = k.constant(0)
+
+    def either(self, if_few: Callable[[], None], if_many: Callable[[], None]) -> None:
+        queries = self.kernel.query.extent
+        if dim.bounds(queries)[0] <= _FEW_QUERIES:
+            with self.k.when(self.k.size(queries) <= _FEW_QUERIES):
+                if_few()
+        if dim.bounds(queries)[1] > _FEW_QUERIES:
+            with self.k.when(self.k.size(queries) > _FEW_QUERIES):
+                if_many()
+
+    def pack(self) -> None:
+        k, kernel = self.k, self.kernel
+
+        def writer(panels: Pointer, step: Index, column: Index, tile: Tile) -> Callable[[Lanes, Expr], None]:
+            size = step.extent * tile.columns
+            if column.extent % tile.columns != 0:  # what was there before may be denormal, which is slow
+                with k.loop(size, step=self.lanes) as offset, k.when(k.size(column.extent % tile.columns) > 0):
+                    (panels + k.size(column.extent // tile.columns * size) + offset).store(self.zero)
+            place = column.dim // tile.columns * (size - tile.columns) + step.dim * tile.columns + column.dim
+            return lambda lanes, value: (panels + k.size(place)).store(value)
+
+        write_key = writer(self.keys, kernel.depth, kernel.key, kernel.key_tile)
+        for_each_turned(k, partial(self.evaluate, kernel.keys), write_key, (kernel.depth, kernel.key), FLOAT32)
+        write_value = writer(self.values, kernel.key, kernel.column, kernel.value_tile)
+        with k.loop(kernel.key.extent) as k.symbols[kernel.key]:
+            for_each_vector(k, kernel.column, self.lanes, lambda v: write_value(v, self.evaluate(kernel.values, v)))
+
+    def attend(self, first: Expr, rows: Expr) -> None:
+        k, kernel, self.first, self.rows = self.k, self.kernel, first, rows
+        with self._each_row() as row:
+            query = self.queries + row * k.size(kernel.query_stride)
+            self._along(kernel.depth, query, lambda place, lanes: place.store(self.evaluate(kernel.queries, lanes)))
+        self.either(self._score_in_place, self._score_packed)
+        self._softmax()
+        with k.loop(kernel.value_panels) as panel:
+            self.either(partial(self._weigh_in_place, panel), partial(self._weigh_packed, panel))
+            finish_panel(self.launch, kernel.finish, kernel.value_tile, kernel.column, panel, self._each_sum)
+
+    @contextmanager
+    def _each_row(self) -> Iterator[Expr]:
+        with self.k.loop(self.rows) as row:
+            self.k.symbols[self.kernel.query] = self.first + row
+            yield row
+
+    def _along(self, index: Index, start: Pointer, body: Callable[[Pointer, Lanes], object]) -> None:
+        for_each_vector(self.k, index, self.lanes, lambda lanes: body(start + self.k.symbols[index], lanes))
+
+    def _scores_of(self, row: Expr) -> Pointer:
+        return self.scores + row * self.k.size(self.kernel.score_stride)
+
+    def _score_packed(self) -> None:
+        k, kernel, tile = self.k, self.kernel, self.kernel.key_tile
+        multiply = strided_rows_product(k.module, tile, kernel.depth.extent)
+        depth, *strides = map(k.size, (kernel.depth.extent, kernel.query_stride, kernel.score_stride))
+        with k.loop(kernel.key.extent, step=tile.columns) as key:
+            k.call(multiply, self.queries, self.keys + key * depth, self.scores + key, self.rows, depth, *strides)
+
+    def _score_in_place(self) -> None:
+        k, kernel = self.k, self.kernel
+
+        def include(query: Pointer, lanes: Lanes) -> None:
+            total.include(query.load(self.lanes) * self.evaluate(kernel.keys, lanes), lanes.mask)
+
+        with self._each_row() as row, k.loop(kernel.key.extent) as k.symbols[kernel.key]:
+            total = Total(k, "add", FLOAT32, self.lanes, 1)
+            self._along(kernel.depth, self.queries + row * k.size(kernel.query_stride), include)
+            self._scores_of(row)[k.symbols[kernel.key]] = total.overall
+
+    def _softmax(self) -> None:
+        """Leaves the division to `scales`. Each pass takes all rows, so that the CPU overlaps their waits."""
+        k, kernel, wide = self.k, self.kernel, self.lanes * _INTERLEAVED
+
+        def find_peak(place: Pointer, lanes: Lanes) -> None:
+            logit = self.evaluate(kernel.logits, lanes, place.load(self.lanes))
+            logit = logit if lanes.mask is None else select(lanes.mask, logit, -math.inf)
+            place.store(logit)
+            peaks.value = greater_of(peaks.value, logit)  # a NaN is missed here, but reaches the sum
+
+        def adjust(weights: Formula, place: Pointer, lanes: Lanes) -> None:
+            place.store(self.evaluate(weights, lanes, place.load(self.lanes) * scale))
+
+        with self._each_row() as row:
+            peaks = k.variable(k.constant(-math.inf, FLOAT32, self.lanes))
+            self._along(kernel.key, self._scores_of(row), find_peak)
+            (self._scores_of(row) + k.size(kernel.key.extent)).store(k.constant(-math.inf, FLOAT32, wide))
+            self.peaks[row] = peaks.value.fold_lanes(greater_of)
+        with self._each_row() as row:
+            peak, total = self.peaks[row], Total(k, "add", FLOAT32, wide, 1)
+            with k.loop(kernel.key.extent, step=wide) as key:
+                place = self._scores_of(row) + key
+                place.store(weight := exp_of_nonpositive(place.load(wide) - peak))
+                total.include(weight)
+            self.scales[row] = 1.0 / greater_of(total.overall, 1.0)  # it is less only if there are no keys
+        if kernel.weights:
+            with self._each_row() as row:
+                scale, self.scales[row] = self.scales[row], 1.0
+                self._along(kernel.key, self._scores_of(row), partial(adjust, kernel.weights))
+
+    def _weigh_packed(self, panel: Expr) -> None:
+        k, kernel, tile = self.k, self.kernel, self.kernel.value_tile
+        multiply = strided_rows_product(k.module, tile, kernel.key.extent)
+        keys, *strides = map(k.size, (kernel.key.extent, kernel.score_stride, tile.columns))
+        k.call(multiply, self.scores, self.values + panel * keys * tile.columns, self.sums, self.rows, keys, *strides)
+
+    def _weigh_in_place(self, panel: Expr) -> None:
+        k, kernel, tile = self.k, self.kernel, self.kernel.value_tile
+        with self._each_row() as row:
+            totals = {offset: k.variable(self.zero) for offset in range(0, tile.columns, self.lanes)}
+            with k.loop(kernel.key.extent) as k.symbols[kernel.key]:
+                weight = self._scores_of(row)[k.symbols[kernel.key]]
+                for offset, total in totals.items():
+                    column = k.symbols[kernel.column] = panel * tile.columns + offset
+                    left, is_even = k.size(kernel.column.extent) - column, kernel.column.extent % tile.columns == 0
+                    lanes = Lanes(kernel.column, self.lanes, None if is_even else first_lanes(k, left, self.lanes))
+                    total.value = multiply_add(weight, self.evaluate(kernel.values, lanes), total.value)
+            for offset, total in totals.items():
+                (self.sums + (row * tile.columns + offset)).store(total.value)
+
+    def _each_sum(self) -> Iterator[tuple[Pointer, Expr]]:
+        with self._each_row() as row:
+            yield self.sums + row * self.kernel.value_tile.columns, self.scales[row]
