@@ -13,7 +13,6 @@ _DECOMPOSED = (
     *("_addmm_activation", "_chunk_cat", "_unsafe_masked_index", "_unsafe_masked_index_put_accumulate"),
     *("_weight_norm_interface", "channel_shuffle", "logit_backward", "max_unpool2d", "max_unpool3d"),
     *("multi_margin_loss", "multilabel_margin_loss_forward", "pixel_shuffle", "pixel_unshuffle", "rot90"),
-    "special_spherical_bessel_j0",
 )
 
 

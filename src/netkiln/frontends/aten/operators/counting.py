@@ -119,7 +119,7 @@ def _if_asked(result: Value, asked: bool) -> Value:
 @aten_op("_unique2")
 def unique(x: Value, sorted: bool = True, inverse: bool = False, counts: bool = False) -> tuple[Value, Value, Value]:
     values, groups, sizes = _distinct(x, None, sort=True)
-    return values, _if_asked(groups, inverse or counts), _if_asked(sizes, counts)
+    return values, _if_asked(groups, inverse), _if_asked(sizes, counts)
 
 
 @aten_op("_unique")
@@ -134,9 +134,17 @@ def unique_slices(
     return _distinct(x, axis, sort=True)
 
 
+@aten_op("unique_dim_consecutive")
+def unique_consecutive_slices(
+    x: Value, axis: int, inverse: bool = False, counts: bool = False
+) -> tuple[Value, Value, Value]:
+    return _distinct(x, axis, sort=False)
+
+
 @aten_op("unique_consecutive")
 def unique_consecutive(
     x: Value, inverse: bool = False, counts: bool = False, axis: int | None = None
 ) -> tuple[Value, Value, Value]:
     values, groups, sizes = _distinct(x, axis, sort=False)
-    return values, _if_asked(groups, inverse or axis is not None), _if_asked(sizes, counts or axis is not None)
+    by_slices = axis is not None and (axis, x.rank) != (0, 1)
+    return values, _if_asked(groups, inverse or by_slices), _if_asked(sizes, counts or by_slices)

@@ -97,20 +97,21 @@ def arange(start: Scalar, end: Scalar, step: Scalar = 1, *, dtype: torch.dtype |
     target = from_torch(dtype, result_type(start, end, step, 0))
     require(target != BOOL, "arange cannot make bools")
     wide = FLOAT64 if dtypes.is_float(target) else INT64
-    count = _range_length(start, end, step)
-    offsets = ops.cast(ops.iota(count), wide)
+    offsets = ops.cast(ops.iota(_range_length(start, end, step, target)), wide)
     if step != 1:
         offsets = offsets * tensor_of(step, wide)
     return ops.cast(offsets if start == 0 else offsets + tensor_of(start, wide), target)
 
 
-def _range_length(start: Scalar, end: Scalar, step: Scalar) -> Size:
+def _range_length(start: Scalar, end: Scalar, step: Scalar, dtype: DType) -> Size:
     message = "the step must be nonzero and lead from the start to the end, which must be finite"
     if isinstance(start, int | Dim) and isinstance(end, int | Dim) and isinstance(step, int):
         span = end - start if step > 0 else start - end
         require(step and dim.bounds(span)[1] >= 0, message)
         return dim.ceil_div(span, abs(step))
-    first, last, stride = (tensor_of(each, FLOAT64) for each in (start, end, step))
+    first, last, stride = (
+        ops.cast(tensor_of(each, INT64 if dtype == INT64 else FLOAT64), FLOAT64) for each in (start, end, step)
+    )
     count = (last - first) / stride
     return read_sizes(ops.cast(ops.ceil(provided(count, is_finite(count) & (count >= 0), message)), INT64))[0]
 
@@ -136,7 +137,7 @@ def linspace(start: Operand, end: Operand, steps: Size, *, dtype: torch.dtype | 
 
 @aten_op("logspace")
 def logspace(start: Operand, end: Operand, steps: Size, base: float = 10, *, dtype: torch.dtype | None = None) -> Value:
-    return ops.cast(base ** _evenly(start, end, steps, FLOAT64), from_torch(dtype))
+    return ops.cast(base ** _evenly(start, end, steps, from_torch(dtype)), from_torch(dtype))
 
 
 @aten_op("tril_indices")

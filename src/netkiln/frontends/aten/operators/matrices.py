@@ -1,12 +1,11 @@
-"""Matrix products and distances."""
+"""Matrix products."""
 
 from collections.abc import Sequence
 
 from netkiln import ops
-from netkiln.frontends.aten.arguments import axis_of, floats_only, require, same_type, with_shape
+from netkiln.frontends.aten.arguments import axis_of, require, same_type, with_shape
 from netkiln.frontends.aten.dtypes import computing, promote_all
 from netkiln.frontends.aten.operators.arithmetic import apply, plus, scaled, times
-from netkiln.frontends.aten.operators.reductions import norm_over
 from netkiln.frontends.aten.registry import aten_op
 from netkiln.ir import Value
 from netkiln.ops.core import with_size
@@ -100,29 +99,3 @@ def cross(a: Value, b: Value, *, dim: int = -1) -> Value:
         return ops.take(x, ops.remainder(ops.iota(3) + steps, 3), axis)
 
     return apply(lambda a, b: turned(a, 1) * turned(b, 2) - turned(a, 2) * turned(b, 1), a.dtype, a, b)
-
-
-@aten_op("_cdist_forward")
-def cdist(a: Value, b: Value, order: float, compute_mode: int | None = None) -> Value:
-    def distances(a: Value, b: Value) -> Value:
-        differences = a[..., :, None, :] - b[..., None, :, :]
-        return ops.squeeze(norm_over(differences, (differences.rank - 1,), order), -1)
-
-    floats_only(a)
-    same_type(a, b)
-    require(min(a.rank, b.rank) >= 2 and order >= 0, "expected matrices, and a p that is not negative")
-    return apply(distances, a.dtype, a, with_shape(b, (*b.shape[:-1], a.shape[-1]), "x2"))
-
-
-@aten_op("_euclidean_dist")
-def euclidean_dist(a: Value, b: Value) -> Value:
-    return cdist(a, b, 2)
-
-
-@aten_op("_pdist_forward")
-def pdist(x: Value, order: float = 2) -> Value:
-    distances, count = cdist(x, x, order), x.shape[0]
-    row, column = ops.iota(count)[:, None], ops.iota(count)
-    pairs = count * (count - 1) // 2
-    slots = ops.where(row < column, row * count - row * (row + 3) / 2 + column - 1, pairs)
-    return ops.narrow(ops.scatter(ops.full([pairs + 1], 0, x.dtype), [slots], distances), 0, 0, pairs)

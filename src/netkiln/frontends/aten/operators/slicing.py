@@ -83,6 +83,7 @@ def select_backward(gradient: Value, shape: Sequence[Size], axis: int, index: Si
 @aten_op("narrow_copy")
 def narrow_copy(x: Value, axis: int, start: Size, length: Size) -> Value:
     axis = _axis(x, axis)
+    x = at_least(x, x.shape[axis], dim.maximum(start, -start), "start is out of range for a size of {0}", OutOfRange)
     return ops.narrow(x, axis, _from_front(start, x.shape[axis]), length)
 
 
