@@ -16,10 +16,10 @@ from netkiln.ops.elementwise import CAST, Elementwise, multiply, subtract
 from netkiln.ops.indexing import GATHER, IOTA, SCATTER
 from netkiln.ops.linear import CONV, POOL
 from netkiln.ops.movement import CONCAT, PAD, RESHAPE, TRANSPOSE
-from netkiln.ops.nn import ROW_COMPOSITES
+from netkiln.ops.nn import MEASURING_COMPOSITES, ROW_COMPOSITES
 from netkiln.ops.reduction import CUMULATIVE, REDUCE, TOP_INDICES
 
-_READ_ONCE = (REDUCE, CUMULATIVE, TOP_INDICES, *ROW_COMPOSITES)
+_READ_ONCE = (REDUCE, CUMULATIVE, TOP_INDICES, *ROW_COMPOSITES, *MEASURING_COMPOSITES)
 _ANCHORS = (*ADDRESSING, ATTENTION, CONV, POOL, *_READ_ONCE)
 
 # These bound the size of a kernel, and so keep compile time linear.
@@ -74,6 +74,7 @@ class _Fuser:
         self.fusion = Fusion(set(graph.outputs.values()))
         self.readings: dict[Value, list[_Reading]] = {}
         self.depths: dict[Value, int] = {}
+        self.operands = {value for node in graph.nodes for value in node.inputs}
         for node in reversed(graph.nodes):
             self.place(node)
 
@@ -82,9 +83,12 @@ class _Fuser:
         if node.op in (PLACEHOLDER, CONSTANT) or node.binds or node.subgraphs:
             stored.update(node.outputs, node.inputs)
             return
-        value = node.output
+        value, *statistics = node.outputs
+        stored.update(statistics)
         readings = self.readings.get(value, [])
-        if value in stored or not self.can_join(node, readings):
+        # In another's group the node would run late, perhaps after what reads its statistics.
+        runs_in_turn = not readings or not self.operands.isdisjoint(statistics)
+        if value in stored or (statistics and runs_in_turn) or not self.can_join(node, readings):
             stored.add(value)
             self.depths[value] = 0
             groups[node] = [Group() for _ in range(len(node.inputs) if node.op is CONCAT else 1)]
@@ -102,9 +106,9 @@ class _Fuser:
     def can_join(self, node: Node, readings: list[_Reading]) -> bool:
         if node.op in (IOTA, SIZES):
             return node.op is IOTA or dim.bounds(node.output.size)[1] <= 8
-        if self.depths.get(node.output, 0) > _MOST_DEPTH:
+        if self.depths.get(node.outputs[0], 0) > _MOST_DEPTH:
             return False
-        if node.op in VIEWS or _widens_bytes(node):
+        if node.op in VIEWS or _widens(node):
             return True
         (reading, *others) = readings
         if others or reading.group.size >= _MOST_NODES:
@@ -118,28 +122,27 @@ class _Fuser:
         readings = self.readings.setdefault(value, [])
         if reading not in readings and len(readings) < 2:  # two are as many as more
             readings.append(reading)
-        self.depths[value] = max(self.depths.get(value, 0), self.depths[reader.output] + 1)
+        self.depths[value] = max(self.depths.get(value, 0), self.depths[reader.outputs[0]] + 1)
 
     def read_inputs(self, node: Node, reading: _Reading) -> None:
         if node.op in ADDRESSING:
             self.fusion.sources[node] = [self.address(value, n > 0) for n, value in enumerate(node.inputs)]
             return
+        result = node.outputs[0]
         for position, value in enumerate(node.inputs):
             is_first = position == 0
-            if (isinstance(node.op, Elementwise) or (node.op is SCATTER and is_first)) and (
-                value.shape == node.output.shape
-            ):
+            if (isinstance(node.op, Elementwise) or (node.op is SCATTER and is_first)) and value.shape == result.shape:
                 self.read(value, replace(reading, moves=None) if node.op is SCATTER else reading, node)
             elif node.op is SCATTER:
                 self.read(value, _Reading(Group(), moves=None, repeats=value.size != node.inputs[1].size), node)
             elif node.op is ATTENTION:
-                is_shared = position > 2 or dim.product(value.shape[:-2]) != dim.product(node.output.shape[:-2])
+                is_shared = position > 2 or dim.product(value.shape[:-2]) != dim.product(result.shape[:-2])
                 self.read(value, reading.through(node, repeats=is_shared), node)
             elif node.op in (CONV, POOL) or (node.op is GATHER and is_first):
                 self.read(value, reading.through(node, repeats=True), node)
             else:
                 shrinks = is_first and (node.op in (PAD, *_READ_ONCE) or "step" in node.attrs)
-                self.read(value, reading.through(node, repeats=not shrinks and value.size != node.output.size), node)
+                self.read(value, reading.through(node, repeats=not shrinks and value.size != result.size), node)
 
     def address(self, value: Value, dense: bool) -> Value:
         """Stores what `value` is a view of, if its rows (or all of it, if `dense`) are contiguous there, or itself."""

@@ -13,7 +13,7 @@ from netkiln.ops.core import Composite, make_node
 from netkiln.ops.elementwise import BITCAST, CAST, Elementwise, cast, where
 from netkiln.ops.indexing import SCATTER
 from netkiln.ops.linear import CONV, MATMUL, POOL
-from netkiln.ops.nn import ROW_COMPOSITES, softmax_over
+from netkiln.ops.nn import MEASURING_COMPOSITES, ROW_COMPOSITES, softmax_over
 from netkiln.ops.reduction import CUMULATIVE, REDUCE, TOP_INDICES
 from netkiln.passes import CLEAN_UP
 
@@ -41,8 +41,10 @@ def _widen_narrow_types(node: Node, rewriter: Rewriter) -> Replacement:
 def _decompose(node: Node, rewriter: Rewriter) -> Replacement:
     if not isinstance(node.op, Composite):
         return None
-    if node.op in ROW_COMPOSITES and (axes := node.attrs["axes"]):
-        is_row = all(size == 1 or axis in axes for axis, size in enumerate(node.output.shape) if axis > axes[0])
-        if is_row:
+    if node.op in (*ROW_COMPOSITES, *MEASURING_COMPOSITES) and (axes := node.attrs["axes"]):
+        (x,) = node.inputs
+        is_row = all(size == 1 or axis in axes for axis, size in enumerate(x.shape) if axis > axes[0])
+        if is_row and x.size != 0 and not dtypes.is_narrow(x.dtype):
             return None
-    return node.op.decompose(*node.inputs, **node.attrs)
+    decomposed: Replacement = node.op.decompose(*node.inputs, **node.attrs)
+    return decomposed

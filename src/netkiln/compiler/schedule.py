@@ -170,6 +170,9 @@ class Region:
             )
         else:
             overwritten = None
+        for value in step.statistics:
+            factors = byte_factors(value.shape, value.dtype.itemsize)
+            self.homes[value] = self._allocate(factors, origin, self._promised.get(value))
         stride = scratch_stride(step.routine)
         scratch = Home(Location(ZERO)) if stride == 0 else self._allocate((THREADS.dim, stride), origin)
         self._call(step, scratch)

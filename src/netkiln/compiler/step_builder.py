@@ -25,6 +25,7 @@ class Step:
     result: Value
     flops: Size
     overwritable: tuple[Value, ...]  # each element of these is read only just before that of the result is written
+    statistics: tuple[Value, ...] = ()  # what it stores beside the result
 
 
 def touched(item: Step | Node) -> list[Value]:
@@ -49,14 +50,15 @@ class StepBuilder:
         self.operands.nodes.update(dict.fromkeys(filter(None, (self.result.node, self.group.anchor))))
 
     def build(self, routine: Routine) -> Step:
-        return Step(routine, self.operands, self.result, self.flops, self.overwritable)
+        statistics = self.group.anchor.outputs[1:] if self.group.anchor else ()
+        return Step(routine, self.operands, self.result, self.flops, self.overwritable, statistics)
 
     def finish(self, position: Position) -> Formula:
         """The formula that stores the result for the anchor's element at `position`. It must be traced last."""
         anchor, read_before = self.group.anchor, {value for value, _ in self.operands.addresses}
         for view in self.group.moves:
             position = through_view(view, position)
-        tracer = Tracer(self.operands, anchor.output if anchor else None)
+        tracer = Tracer(self.operands, anchor.outputs[0] if anchor else None)
         term = (tracer.compute if self.part is self.result else tracer.read)(self.part, position)
         if self.result.op is CONCAT:
             axis = self.result.node.attrs["axis"]
@@ -78,6 +80,11 @@ class StepBuilder:
             is_alike = (value.dtype, value.size) == (self.result.dtype, self.result.size)
             if is_only and is_alike and (load.offset, start) == (store.offset, addresses[store.operand][1]):
                 yield value
+
+    def statistic(self, value: Value, position: Position) -> Formula:
+        """The formula that stores one of the anchor's further results."""
+        tracer = Tracer(self.operands, value)
+        return tracer.store(value, position, tracer.read(value, position))
 
     def source(self, x: Value, position: Position) -> Formula:
         tracer = Tracer(self.operands)

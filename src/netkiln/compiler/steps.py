@@ -28,7 +28,7 @@ from netkiln.ops.reduction import CUMULATIVE, REDUCE, TOP_INDICES, identity_of
 
 def steps_for(node: Node, fusion: Fusion, target: Target) -> Iterator[Step]:
     """The steps that compute the stored result of `node`."""
-    result = node.output
+    result = node.outputs[0]
     if result.size == 0:
         return
     if node.op is CONCAT:
@@ -117,12 +117,15 @@ def _row_kernel(step: StepBuilder, node: Node) -> rows.RowKernel:
     if node.op is TOP_INDICES:
         rank = index("rank", attrs["count"])
         return rows.TopIndices(*common, step.finish((*position[:-1], rank.at)), rank, attrs["largest"])
+    of_row = (*position_of(outer), *[0] * (x.rank - first))
+    statistics = tuple(step.statistic(value, of_row) for value in node.outputs[1:])
     finish = step.finish(position)
     if node.op is CUMULATIVE:
         return rows.Cumulative(*common, finish, attrs["combine"])
     if node.op is nn.softmax_over:
         return rows.Softmax(*common, finish)
-    return (rows.Standardize if node.op is nn.standardize else rows.RmsNormalize)(*common, finish, attrs["epsilon"])
+    centres = node.op in (nn.standardize, nn.standardize_and_measure)
+    return (rows.Standardize if centres else rows.RmsNormalize)(*common, finish, attrs["epsilon"], statistics)
 
 
 _KERNELS: dict[Op, Callable[[StepBuilder, Node], Routine]] = {

@@ -102,9 +102,16 @@ class Softmax(RowKernel):
 
 
 @dataclass(frozen=True)
-class Standardize(RowKernel):
+class Normalize(RowKernel):
     epsilon: float
+    statistics: tuple[Formula, ...]  # these store what was measured of the row, if that is wanted
 
+    def keep(self, row: Row, *measured: Expr) -> None:
+        for formula, value in zip(self.statistics, measured, strict=False):
+            evaluate(row.k, row.launch, formula, SCALAR, value)
+
+
+class Standardize(Normalize):
     def emit_row(self, row: Row) -> None:
         total = row.total()
         row.fill(total.include)
@@ -119,17 +126,16 @@ class Standardize(RowKernel):
         correction = row.mean(offsets)  # what rounding left in the first mean
         variance = greater_of(row.mean(squares) - correction * correction, 0.0)
         scale = 1.0 / intrinsic("sqrt", variance + self.epsilon)
+        self.keep(row, rough_mean + correction, scale)
         row.finish(lambda x: (x - rough_mean - correction) * scale)
 
 
-@dataclass(frozen=True)
-class RmsNormalize(RowKernel):
-    epsilon: float
-
+class RmsNormalize(Normalize):
     def emit_row(self, row: Row) -> None:
         squares = row.total()
         row.fill(lambda x, mask: squares.include(x * x, mask))
         scale = 1.0 / intrinsic("sqrt", row.mean(squares) + self.epsilon)
+        self.keep(row, scale)
         row.finish(lambda x: x * scale)
 
 

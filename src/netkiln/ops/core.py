@@ -6,7 +6,7 @@ import functools
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, SupportsIndex, TypeAlias
+from typing import Any, Generic, SupportsIndex, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -19,6 +19,7 @@ from netkiln.ir.node import Attributes, current_origin
 
 Axes: TypeAlias = tuple[int, ...]
 SizeLike: TypeAlias = SupportsIndex | Dim
+Results = TypeVar("Results", bound=Value | tuple[Value, ...])
 
 # Results up to this size are computed as the graph is built, so that shapes and axes are known to what follows.
 _EAGER_SIZE = 1024
@@ -57,29 +58,32 @@ class Primitive:
         return self.name
 
 
-class Composite:
+class Composite(Generic[Results]):
     """An operator that is defined by its decomposition. A kernel may take it whole; otherwise it decomposes.
 
     Positional parameters are values and keyword parameters are attributes.
     """
 
-    def __init__(self, decompose: Callable[..., Value]) -> None:
+    def __init__(self, decompose: Callable[..., Results]) -> None:
         functools.update_wrapper(self, decompose)
         self.name, self.decompose = decompose.__name__, decompose
 
     def trace(self, inputs: Sequence[TensorType], attrs: Attributes) -> Graph:
         parameters = [parameter(type) for type in inputs]
-        return Graph(parameters, {"result": self.decompose(*parameters, **attrs)}, _binders={})
+        results = self.decompose(*parameters, **attrs)
+        values = results if isinstance(results, tuple) else (results,)
+        return Graph(parameters, {f"result {n}": value for n, value in enumerate(values)}, _binders={})
 
     def infer(self, needs: Needs, inputs: Sequence[TensorType], attrs: Attributes) -> tuple[TensorType, ...]:
         body = self.trace(inputs, attrs)
         needs.undecided += body.requirements
-        return (body.outputs["result"].type,)
+        return tuple(value.type for value in body.outputs.values())
 
-    def __call__(self, *inputs: Value, **attrs: Any) -> Value:
+    def __call__(self, *inputs: Value, **attrs: Any) -> Results:
         if all(value.op is CONSTANT for value in inputs):
             return self.decompose(*inputs, **attrs)
-        return make_node(self, inputs, attrs).output
+        outputs = make_node(self, inputs, attrs).outputs
+        return outputs if len(outputs) > 1 else outputs[0]  # type: ignore[return-value]
 
     def __repr__(self) -> str:
         return self.name

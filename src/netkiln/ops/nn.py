@@ -82,8 +82,23 @@ def rms_normalize(x: Value, *, axes: Axes, epsilon: float) -> Value:
     return x * rsqrt(mean(x * x, axes) + epsilon)
 
 
+@composite
+def standardize_and_measure(x: Value, *, axes: Axes, epsilon: float) -> tuple[Value, Value, Value]:
+    """Also gives the mean and the inverse deviation, which a backward pass wants."""
+    average = mean(x, axes)
+    centred = x - average
+    return standardize(x, axes=axes, epsilon=epsilon), average, rsqrt(mean(centred * centred, axes) + epsilon)
+
+
+@composite
+def rms_normalize_and_measure(x: Value, *, axes: Axes, epsilon: float) -> tuple[Value, Value]:
+    inverse = rsqrt(mean(x * x, axes) + epsilon)
+    return x * inverse, inverse
+
+
 # These have kernels that take a row at a time.
 ROW_COMPOSITES = (softmax_over, standardize, rms_normalize)
+MEASURING_COMPOSITES = (standardize_and_measure, rms_normalize_and_measure)
 
 
 @widening
