@@ -15,8 +15,8 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-GraphPath = Annotated[Path, typer.Argument(metavar="MODEL", help="An .onnx file.")]
-ModelPath = Annotated[Path, typer.Argument(metavar="MODEL", help="An .onnx or a .kiln file.")]
+GraphPath = Annotated[Path, typer.Argument(metavar="MODEL", help="An .onnx or a .pt2 file.")]
+ModelPath = Annotated[Path, typer.Argument(metavar="MODEL", help="An .onnx, a .pt2 or a .kiln file.")]
 Shapes = Annotated[
     list[str] | None,
     typer.Option("--shape", metavar="NAME=1x3x224x224", help="An input's shape. A word in it leaves that size free."),
@@ -238,10 +238,10 @@ app.command(
     context_settings={"allow_interspersed_args": False},  # what follows SCRIPT is the script's
 )
 def compat(
-    script: Annotated[str, typer.Argument(metavar="SCRIPT.py", help="A script that imports tvm or nnvm.")],
+    script: Annotated[str, typer.Argument(metavar="SCRIPT.py", help="A script that imports tvm, nnvm or torch_npu.")],
     arguments: Annotated[list[str] | None, typer.Argument(metavar="[ARGS]...", help="The script's arguments.")] = None,
 ) -> None:
-    """Run a Python script, with netkiln behind the names of TVM and NNVM."""
+    """Run a Python script, with netkiln behind the names of TVM, NNVM and torch_npu."""
     from netkiln.compat.script import run_script
 
     run_script(script, arguments or [])

@@ -11,7 +11,11 @@ from types import ModuleType
 from netkiln.compat.missing import MissingAttribute, MissingModule, not_provided
 
 # Where each package's `MODULES` table is: its modules' names, and what each holds. A table loads on first use.
-_TABLES = {"tvm": "netkiln.compat.tvm.names", "nnvm": "netkiln.compat.tvm.names"}
+_TABLES = {
+    "tvm": "netkiln.compat.tvm.names",
+    "nnvm": "netkiln.compat.tvm.names",
+    "torch_npu": "netkiln.compat.npu.names",
+}
 
 
 def install() -> None:

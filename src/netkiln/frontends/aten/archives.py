@@ -1,7 +1,11 @@
-"""Reads a `.pt2` file. Unlike `torch.export.load`, this unpickles nothing and loads no native code."""
+"""Reads a `.pt2` file. It needs neither the devices nor the libraries that the model was exported with.
+
+Unlike `torch.export.load`, this unpickles nothing. PyTorch still evaluates the text of the file's symbolic sizes.
+"""
 
 import json
-from typing import Any
+import zipfile
+from typing import IO, Any
 
 from torch._export.serde import schema, serialize
 from torch.export import ExportedProgram
@@ -9,22 +13,53 @@ from torch.export.pt2_archive import PT2ArchiveReader, _package, constants
 
 from netkiln.base.errors import Error, FileError, UnsupportedError
 from netkiln.base.files import PathLike, reading
+from netkiln.frontends.aten import library  # noqa: F401  (a program may use its operators)
 from netkiln.frontends.aten.importer import keys_of
 
 _NAME = "model"  # what `torch.export.save` calls its one program
 _WEIGHTS = (constants.WEIGHTS_CONFIG_FILENAME_FORMAT, constants.CONSTANTS_CONFIG_FILENAME_FORMAT)
 _PICKLES = (f"{constants.WEIGHTS_DIR}{_NAME}.pt", f"{constants.CONSTANTS_DIR}{_NAME}.pt")
+_OLD_PROGRAM = "serialized_exported_program.json"
+
+
+class _OnCpu(PT2ArchiveReader):
+    """Reads an archive as if its tensors had been on the CPU."""
+
+    def read_bytes(self, name: str) -> bytes:
+        def moved(entry: dict[str, Any]) -> dict[str, Any]:
+            is_device = entry.keys() == {"type", "index"} and entry["type"] != "meta"
+            return {"type": "cpu", "index": None} if is_device else entry
+
+        data = super().read_bytes(name)
+        return json.dumps(json.loads(data, object_hook=moved)).encode() if name.endswith(".json") else data
 
 
 def read_program(path: PathLike) -> ExportedProgram:
     with reading(path) as file:
         try:
-            return _read(PT2ArchiveReader(file), path)
+            _check_archive(file, path)
+            file.seek(0)
+            return _read(_OnCpu(file), path)
         except Error:
             raise
         except Exception as error:
             reason = str(error).partition("\n")[0][:300] or type(error).__name__
             raise FileError(f"'{path}' is damaged, or is not from torch.export.save: {reason}") from error
+
+
+def _check_archive(file: IO[bytes], path: PathLike) -> None:
+    """PyTorch's reader ignores checksums. Its writer leaves them 0 if it is told to."""
+    with zipfile.ZipFile(file) as archive:
+        names = {name.rpartition("/")[2] for name in archive.namelist()}
+        if _OLD_PROGRAM in names:
+            raise UnsupportedError(f"'{path}' is from an old PyTorch. Load it and save it again with this version.")
+        if "data.pkl" in names and constants.ARCHIVE_FORMAT_PATH not in names:
+            advice = "Export the model with torch.export.export, and write it with torch.export.save."
+            raise FileError(f"'{path}' is from torch.save or TorchScript, and holds no exported program. {advice}")
+        for member in archive.infolist():
+            with archive.open(member) as contents:
+                while member.CRC and contents.read(2**20):
+                    pass
 
 
 def _read(archive: PT2ArchiveReader, path: PathLike) -> ExportedProgram:
