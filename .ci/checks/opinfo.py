@@ -3,12 +3,14 @@
     python .ci/checks/opinfo.py                      every sample of every entry; takes most of an hour
     python .ci/checks/opinfo.py 'index*' sort        some entries
     python .ci/checks/opinfo.py --samples 2 --part 1/4 --dtype int64 --gradients
+    python .ci/checks/opinfo.py --errors             the inputs that PyTorch must refuse
 
 Prints a line for each entry, which starts with its verdict:
 
     equal    every sample matches
     random   every sample has the right shape and type, and passes a test of its distribution
     blank    the results are uninitialised, and have the right shape and type
+    refused  every bad input raises the kind of error that it does on the CPU
     missing  a sample raises NotImplementedError, and all the others match
     absent   the CPU cannot run it in this type
     WRONG    anything else, which also fails the run
@@ -16,6 +18,7 @@ Prints a line for each entry, which starts with its verdict:
 
 import argparse
 import fnmatch
+import gc
 import math
 import random
 import sys
@@ -33,21 +36,28 @@ import netkiln.torch
 
 DEVICE = "kiln"
 DRAWS = 200
-VERDICTS = ("absent", "equal", "blank", "random", "missing", "WRONG")  # an entry gets the last of its samples'
+VERDICTS = ("absent", "equal", "blank", "random", "refused", "missing", "WRONG")  # an entry gets its samples' last
 UNINITIALISED = {"empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"}
 
 
-def moved(argument, device):
-    """A copy with the same strides and offset."""
-    if isinstance(argument, torch.device) or (isinstance(argument, str) and argument == "cpu"):
-        return device
-    if not isinstance(argument, torch.Tensor):
-        return argument
-    if argument.layout != torch.strided:
-        return argument.detach().to(device)
-    whole = argument.new_empty(0).set_(argument.untyped_storage()).to(device, copy=True)
-    copy = whole.as_strided(argument.shape, argument.stride(), argument.storage_offset())
-    return copy.detach().requires_grad_(argument.requires_grad)
+def mover(device):
+    """Copies arguments with their strides and offsets. Those that share memory still do."""
+    storages = {}
+
+    def moved(argument):
+        if isinstance(argument, torch.device) or (isinstance(argument, str) and argument == "cpu"):
+            return device
+        if not isinstance(argument, torch.Tensor) or argument.is_meta:
+            return argument
+        if argument.layout != torch.strided:
+            return argument.detach().to(device)
+        key = argument.untyped_storage(), argument.dtype
+        if key not in storages:
+            storages[key] = argument.new_empty(0).set_(key[0]).to(device, copy=True)
+        copy = storages[key].as_strided(argument.shape, argument.stride(), argument.storage_offset())
+        return copy.detach().requires_grad_(argument.requires_grad)
+
+    return moved
 
 
 def widened(argument):
@@ -56,11 +66,11 @@ def widened(argument):
     return torch.float64 if argument is torch.float32 else argument
 
 
-def run(entry, sample, change):
+def run(function, sample, change):
     """The results, and then the gradients of the arguments that require one."""
     arguments = (sample.input, *sample.args), sample.kwargs
     args, kwargs = tree_map(change, arguments, is_leaf=lambda each: isinstance(each, torch.Size))
-    results = tree_leaves(entry(*args, **kwargs))
+    results = tree_leaves(function(*args, **kwargs))
     sources, targets = (
         [x for x in tree_leaves(each) if isinstance(x, torch.Tensor) and x.requires_grad]
         for each in ((args, kwargs), results)
@@ -98,11 +108,11 @@ def assert_close(entry, found, expected):
             assert ours == theirs or (ours != ours and theirs != theirs), f"got {ours}, but expected {theirs}"
 
 
-def assert_same_distribution(entry, sample):
+def assert_same_distribution(function, sample):
     """Kolmogorov and Smirnov's test, at a level of 1e-6, on some statistics of many draws."""
 
     def statistics(device):
-        draws = [run(entry, sample, lambda each: moved(each, device))[0].flatten().double() for _ in range(DRAWS)]
+        draws = [run(function, sample, mover(device))[0].flatten().double() for _ in range(DRAWS)]
         rows = torch.stack([torch.stack([x[0], x.mean(), x.min(), x.max()]) for x in draws])
         return rows.T.sort().values.contiguous()
 
@@ -123,13 +133,14 @@ class Watch(TorchDispatchMode):
         return result
 
 
-def judge(entry, sample):
+def judge(entry, sample, function=None):
+    function = function or entry
     try:
-        expected = run(entry, sample, lambda each: moved(each, "cpu"))
+        expected = run(function, sample, mover("cpu"))
     except Exception:
         return "absent", ""
     try:
-        found = run(entry, sample, lambda each: moved(each, DEVICE))
+        found = run(function, sample, mover(DEVICE))
         assert_same_form(found, expected)
         if entry.name in UNINITIALISED:
             return "blank", ""
@@ -137,37 +148,81 @@ def judge(entry, sample):
             assert_close(entry, found, expected)
         except AssertionError as difference:
             with Watch() as watch:
-                run(entry, sample, lambda each: moved(each, "cpu"))
+                run(function, sample, mover("cpu"))
             if watch.drew:
-                assert_same_distribution(entry, sample)
+                assert_same_distribution(function, sample)
                 return "random", ""
             try:  # the rounding error may be the CPU's
-                assert_close(entry, found, run(entry, sample, lambda each: widened(moved(each, "cpu"))))
+                assert_close(entry, found, run(function, sample, lambda each: widened(mover("cpu")(each))))
             except Exception:
                 raise difference from None
             return "equal", "to the CPU's result in float64"
     except NotImplementedError as error:
         return "missing", str(error).splitlines()[0][:120]
     except Exception as error:
-        return "WRONG", " ".join(f"{type(error).__name__}: {str(error)[:400]} for {sample.summary()[:400]}".split())
+        return "WRONG", describe(error, sample)
     return "equal", ""
 
 
-def check(entry, options):
-    """The entry's verdict, the number of samples, and a remark."""
+def describe(error, sample):
+    return " ".join(f"{type(error).__name__}: {str(error)[:400]} for {sample.summary()[:400]}".split())
+
+
+def raised_by(entry, sample, device):
+    try:
+        run(entry, sample, mover(device))
+    except Exception as error:
+        return error
+    return None
+
+
+def judge_error(entry, bad):
+    if not isinstance(expected := raised_by(entry, bad.sample_input, "cpu"), bad.error_type):
+        return "absent", ""
+    found = raised_by(entry, bad.sample_input, DEVICE)
+    if isinstance(found, NotImplementedError) and not isinstance(expected, NotImplementedError):
+        return "missing", str(found).splitlines()[0][:120]
+    if isinstance(found, bad.error_type):
+        return "refused", ""
+    return "WRONG", f"got {found!r:.200}, but expected {describe(expected, bad.sample_input)}"
+
+
+def judge_errors(entry):
+    return [judge_error(entry, bad) for bad in entry.error_inputs("cpu")] if entry.error_inputs_func else []
+
+
+def judge_writing(entry, sample):
+    """The in-place and `out=` overloads must do as they do on the CPU."""
+
+    def in_place(*args, **kwargs):
+        entry.inplace_variant(*args, **kwargs)
+        return args[0]
+
+    def into_columns(*args, **kwargs):
+        out = tree_map(lambda x: x.new_zeros(*x.shape, 2)[..., 1], entry(*args, **kwargs))
+        entry(*args, **kwargs, out=tuple(out) if isinstance(out, tuple) else out)
+        return out
+
+    ways = [way for way, exists in ((in_place, entry.inplace_variant), (into_columns, entry.supports_out)) if exists]
+    return summarise(judge(entry, sample, way) for way in ways)
+
+
+def judge_samples(entry, options):
     dtype = getattr(torch, options.dtype)
     if dtype not in entry.supported_dtypes("cpu") or (options.gradients and not entry.supports_autograd):
-        return "absent", 0, ""
+        return []
     samples = list(entry.sample_inputs_func(entry, "cpu", dtype, options.gradients))
     chosen = [(sample, strided) for sample in samples for strided in (False, True)]
     if options.samples:
         chosen = random.Random(f"{options.seed} {entry.full_name}").sample(chosen, min(options.samples, len(chosen)))
-    verdicts = [("absent", "")]
-    for sample, strided in chosen:
-        is_about_strides = entry.name.startswith("as_strided") or "sparse" in entry.name or entry.name == "resize_"
-        verdicts.append(judge(entry, sample.noncontiguous() if strided and not is_about_strides else sample))
-    verdict, remark = max(verdicts, key=lambda each: (VERDICTS.index(each[0]), bool(each[1])))
-    return verdict, len(chosen), remark
+    is_about_strides = entry.name.startswith("as_strided") or "sparse" in entry.name or entry.name == "resize_"
+    verdict_on = judge_writing if options.writing else judge
+    return [verdict_on(entry, x.noncontiguous() if strided and not is_about_strides else x) for x, strided in chosen]
+
+
+def summarise(verdicts):
+    """An entry's verdict, and a remark."""
+    return max(verdicts, key=lambda each: (VERDICTS.index(each[0]), bool(each[1])), default=("absent", ""))
 
 
 def main():
@@ -178,17 +233,21 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--dtype", default="float32")
     parser.add_argument("--gradients", action="store_true", help="also compare the backward pass")
+    parser.add_argument("--writing", action="store_true", help="compare the in-place and out= overloads instead")
+    parser.add_argument("--errors", action="store_true", help="try the bad inputs, in place of the samples")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     netkiln.torch.register(DEVICE)
+    gc.freeze()  # or each collection would walk the database
     part, parts = map(int, options.part.split("/"))
     entries = [each for each in op_db if any(fnmatch.fnmatchcase(each.full_name, p) for p in options.patterns)]
     tally = Counter()
     for entry in entries[part - 1 :: parts]:
         torch.manual_seed(options.seed)
-        verdict, count, remark = check(entry, options)
+        verdicts = judge_errors(entry) if options.errors else judge_samples(entry, options)
+        verdict, remark = summarise(verdicts)
         tally[verdict] += 1
-        print(verdict, entry.full_name, count, remark, flush=True)
+        print(verdict, entry.full_name, len(verdicts), remark, flush=True)
     print("total", *(f"{verdict}={tally[verdict]}" for verdict in VERDICTS))
     return bool(tally["WRONG"])
 

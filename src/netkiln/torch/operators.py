@@ -16,6 +16,7 @@ from netkiln.torch.kernels import remember
 from netkiln.torch.layouts import dense_order
 from netkiln.torch.memory import checked_address, shrunk
 from netkiln.torch.plans import Plan, device_of, is_weak, make_plan
+from netkiln.torch.targets import check_cast, check_overlap
 from netkiln.torch.tensors import check_writable, copy_bits, resize_
 
 MOST_PLANS = 8192
@@ -109,7 +110,10 @@ class Operator:
             results = _run(plan, addresses, kwargs)
         first = len(results) - len(targets)
         for position, (target, result) in enumerate(zip(targets, results[first:], strict=True)):
-            self._store(result, target, may_resize=position >= len(self._updated))
+            self._fit(result, target, may_resize=position >= len(self._updated))
+        check_overlap(self._functional, args, targets)
+        for target, result in zip(targets, results[first:], strict=True):
+            copy_bits(result.to(target.dtype), target)
         return self._as_returned([*results[:first], *targets])
 
     def _check_targets(self, targets: Sequence[Tensor]) -> None:
@@ -117,16 +121,14 @@ class Operator:
             for target in targets:
                 check_writable(target.shape, target.stride())
 
-    def _store(self, result: Tensor, target: Tensor, may_resize: bool) -> None:
-        if not torch.can_cast(result.dtype, target.dtype):
-            raise RuntimeError(f"result type {result.dtype} can't be cast to the output type {target.dtype}")
+    def _fit(self, result: Tensor, target: Tensor, may_resize: bool) -> None:
+        check_cast(self._functional, result.dtype, target.dtype)
         if result.shape != target.shape and not may_resize:
             raise RuntimeError(
                 f"output with shape {list(target.shape)} doesn't match the broadcast shape {list(result.shape)}"
             )
         if result.shape != target.shape:
             resize_(target, result.shape)
-        copy_bits(result.to(target.dtype), target)
 
     def _decompose(self, args: Sequence[Any], kwargs: dict[str, Any], targets: Sequence[Tensor]) -> Any:
         assert self._decomposition
@@ -159,7 +161,7 @@ def _identify(argument: Any, addresses: list[int]) -> Any:
     if isinstance(argument, Tensor):
         addresses.append(checked_address(argument))
         return argument.shape, argument.stride(), argument.dtype, argument.is_cpu
-    return None if kind is torch.Generator else argument
+    return None if isinstance(argument, torch.Generator) else argument
 
 
 def _run(plan: Plan, addresses: list[int], kwargs: dict[str, Any]) -> list[Any]:

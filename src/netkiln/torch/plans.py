@@ -15,9 +15,10 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from netkiln.frontends.aten.dtypes import from_torch
 from netkiln.frontends.aten.registry import weak_arguments
 from netkiln.torch.kernels import NumberArgument, Request, SizeArgument, Stored, TensorArgument, kernel_for
-from netkiln.torch.launch import Launch
+from netkiln.torch.launch import IndexOutOfRange, Launch
 from netkiln.torch.layouts import Ints, broadcast_strides, dense_order, dense_strides, layout_of, merge_axes
 from netkiln.torch.memory import CPU, span
+from netkiln.torch.targets import check_cast
 from netkiln.torch.tensors import Blank, blank, own_device
 
 # These are part of a layer's definition. They do not change between calls, and its kernel is faster for knowing them.
@@ -70,8 +71,8 @@ def make_plan(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], targe
     )
     launch = Launch(*kernel_for(Request(op, arguments, tuple(stored))), device)
     for result, target in zip(launch.kernel.results, wanted, strict=False):
-        if result and target is not None and not torch.can_cast(result.computed_as, target.dtype):
-            raise RuntimeError(f"result type {result.computed_as} can't be cast to the output type {target.dtype}")
+        if result and target is not None:
+            check_cast(op, result.computed_as, target.dtype)
     if not launch.is_sized:
         return Plan(launch, None, None)
 
@@ -128,7 +129,10 @@ def _predict(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> lis
             return list(results) if isinstance(results, list | tuple) else [results]
     except AssertionError as error:
         raise RuntimeError(f"{op}: {error}") from None
-    except RuntimeError as error:
+    except (IndexError, RuntimeError) as error:
+        # About axes, the checks without data do not always raise the kind of error that the CPU's do.
+        if isinstance(error, IndexError) or "zero-size dimension" in str(error):
+            raise IndexOutOfRange(f"{op}: {error}") from None
         if "meta" not in str(error).lower():
             raise
     return []
