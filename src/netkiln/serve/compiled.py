@@ -1,4 +1,4 @@
-"""The back end for `model.onnx` and `model.kiln`."""
+"""The back end for `model.onnx`, `model.pt2` and `model.kiln`."""
 
 import asyncio
 import logging

@@ -27,10 +27,10 @@ if TYPE_CHECKING:
 CONFIG = "config.pbtxt"
 _PLATFORMS = {"onnxruntime_onnx": "onnxruntime", "ensemble": "ensemble", "python": "python", "netkiln": "netkiln"}
 _FILES = {
-    "netkiln": ("model.kiln", "model.onnx"),
+    "netkiln": ("model.kiln", "model.onnx", "model.pt2"),
     "onnxruntime": ("model.kiln", "model.onnx"),
     "python": ("model.py",),
-    "": ("model.kiln", "model.onnx", "model.py"),
+    "": ("model.kiln", "model.onnx", "model.pt2", "model.py"),
 }
 
 
@@ -144,7 +144,8 @@ class ModelFiles:
             config.platform = "ensemble"
             return "ensemble", folder
         if backend not in _FILES:
-            raise ConfigError(f"'{backend}' models are not supported; ONNX, .kiln, Python and ensembles are", backend)
+            kinds = "ONNX, .pt2, .kiln, Python and ensembles"
+            raise ConfigError(f"'{backend}' models are not supported; {kinds} are", backend)
         names = (config.default_model_filename,) if config.default_model_filename else _FILES[backend]
         file = self.only_file or next((folder / name for name in names if (folder / name).exists()), None)
         if file is None:
@@ -153,7 +154,7 @@ class ModelFiles:
         if backend == "python" or (not backend and file.suffix == ".py" and not self.only_file):
             config.backend = "python"
             return "python", file
-        config.backend = backend or "onnxruntime"
+        config.backend = backend or ("netkiln" if file.suffix == ".pt2" else "onnxruntime")
         config.platform = config.platform or ("onnxruntime_onnx" if config.backend == "onnxruntime" else "")
         # A model with external data may be a folder.
         return "compiled", file / "model.onnx" if file.is_dir() else file

@@ -11,6 +11,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from tritonclient.grpc import service_pb2
+
+from netkiln.serve.messages import datatype_of
+from netkiln.serve.protocol.tensors import to_bytes
 
 INTEGERS = [f"{sign}INT{bits}" for sign in ("U", "") for bits in (8, 16, 32, 64)]
 DATATYPES = ["BOOL", *INTEGERS, "FP16", "BF16", "FP32", "FP64", "BYTES"]
@@ -101,6 +105,12 @@ def wait_until(condition):
 def json_request(data, datatype="FP32", shape=None, name="x", **members):
     tensor = {"name": name, "datatype": datatype, "shape": np.shape(data) if shape is None else shape, "data": data}
     return json.dumps({"inputs": [tensor], **members}).encode()
+
+
+def message(model, x, id=""):
+    request = service_pb2.ModelInferRequest(model_name=model, id=id, raw_input_contents=[to_bytes(x)])
+    request.inputs.add(name="x", datatype=datatype_of(x.dtype), shape=x.shape)
+    return request
 
 
 @dataclass

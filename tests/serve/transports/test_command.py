@@ -72,7 +72,8 @@ def test_exit_on_error(tmp_path):
 
 def self_signed(folder, name):
     certificate, key = folder / f"{name}.pem", folder / f"{name}.key"
-    making = f"openssl req -x509 -newkey rsa:2048 -nodes -subj /CN={name} -addext subjectAltName=IP:127.0.0.1"
+    making = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes"
+    making += f" -subj /CN={name} -addext subjectAltName=IP:127.0.0.1"
     subprocess.run([*making.split(), "-out", certificate, "-keyout", key], check=True, capture_output=True)
     return certificate, key
 

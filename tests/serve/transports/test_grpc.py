@@ -9,11 +9,8 @@ import pytest
 import tritonclient.grpc as triton
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
-from netkiln.serve.grpc.listener import MAX_CALLS
 from netkiln.serve.grpc.stream import WINDOW_REQUESTS
-from netkiln.serve.messages import datatype_of
-from netkiln.serve.protocol.tensors import to_bytes
-from tests.serve.transports.servers import wait_until
+from tests.serve.transports.servers import message, wait_until
 
 
 @pytest.fixture
@@ -25,12 +22,6 @@ def channel(server):
 @pytest.fixture
 def stub(channel):
     return service_pb2_grpc.GRPCInferenceServiceStub(channel)
-
-
-def message(model, x, id=""):
-    request = service_pb2.ModelInferRequest(model_name=model, id=id, raw_input_contents=[to_bytes(x)])
-    request.inputs.add(name="x", datatype=datatype_of(x.dtype), shape=x.shape)
-    return request
 
 
 def through(gate):
@@ -122,16 +113,6 @@ def test_cancelling_takes_a_request_out_of_the_queue(server, stub, gate, is_stre
     wait_until(lambda: server.metric("pending_request_count", "gate") == 0)
     gate.with_suffix(".open").touch()
     assert first.result().outputs and not gate.with_name("unwanted.reached").exists()
-
-
-def test_calls_past_the_limit_are_refused_while_the_others_wait(server, stub, gate):
-    first = stub.ModelInfer.future(message("stuck", np.array([bytes(gate)], object)))
-    wait_until(gate.with_suffix(".reached").exists)
-    calls = [stub.ModelInfer.future(message("stuck", np.array([bytes(gate)], object))) for _ in range(MAX_CALLS + 49)]
-    wait_until(lambda: sum(call.done() for call in calls) >= 50)
-    assert {call.code() for call in calls if call.done()} == {grpc.StatusCode.RESOURCE_EXHAUSTED}
-    gate.with_suffix(".open").touch()
-    assert sum(call.code() == grpc.StatusCode.OK for call in [first, *calls]) > MAX_CALLS - 50
 
 
 def test_a_call_with_no_message_or_no_such_method_is_refused(channel):

@@ -33,6 +33,7 @@ class Call:
             self._call.start_server_batch((cygrpc.ReceiveMessageOperation(0),), partial(_deliver, then))
 
     def finish(self, data: bytes | None = None, code: grpc.StatusCode = _OK, details: str = "") -> None:
+        self.on_cancel = None
         operations = [] if data is None else [cygrpc.SendMessageOperation(data, 0)]
         operations.append(cygrpc.SendStatusFromServerOperation(None, code.value[0], details.encode(), 0))
         self._send(operations, id)
@@ -71,9 +72,10 @@ class Call:
             self._call.start_server_batch(operations, then)
 
     def _end(self, event: Any) -> None:
+        """An end before `finish` counts as a cancellation, whether the client or gRPC itself chose it."""
         on_cancel, self.on_cancel, self._call = self.on_cancel, None, None
         self._open_calls.discard(self)
-        if on_cancel and event.batch_operations[0].cancelled():
+        if on_cancel:
             on_cancel()
 
 

@@ -12,11 +12,12 @@ from netkiln.serve.core import Core
 from netkiln.serve.grpc.call import Call
 from netkiln.serve.grpc.completions import Completions
 from netkiln.serve.grpc.errors import GrpcError
-from netkiln.serve.grpc.service import Service
+from netkiln.serve.grpc.service import PROBES, Service
 from netkiln.serve.messages import ServeError, Status
 from netkiln.serve.settings import Settings, Tls
 
 MAX_CALLS = 4096
+_ROOM_FOR_PROBES = 256  # a server that fails them is restarted, however many requests it holds
 _MAX_UNSEEN_CALLS = 4 * MAX_CALLS  # past these grpcio cancels a call, with no reason given. Its default is 1,000
 _ACCEPTED_AT_ONCE = 64
 
@@ -36,6 +37,8 @@ class Listener:
             b"grpc.max_receive_message_length": min(self._settings.max_body_bytes, 2**31 - 1),
             b"grpc.server.max_pending_requests": _MAX_UNSEEN_CALLS,
             b"grpc.server.max_pending_requests_hard_limit": _MAX_UNSEEN_CALLS,
+            b"grpc.http2.bdp_probe": 0,  # it would let each call send megabytes before its turn to be read
+            b"grpc.http2.max_frame_size": 2**20,  # which the probe would have raised
             b"grpc.enable_channelz": 0,
             b"grpc.max_send_message_length": -1,
         }
@@ -72,14 +75,14 @@ class Listener:
             self._ask_for_call()
         if not event.success:
             return
-        call = Call(event, self._calls)
+        call, method = Call(event, self._calls), event.call_details.method.decode(errors="replace")
         try:
             if self._is_stopping:
                 raise ServeError("the server is stopping", Status.UNAVAILABLE)
-            if len(self._calls) > MAX_CALLS:
+            if len(self._calls) > MAX_CALLS + _ROOM_FOR_PROBES * (method in PROBES):
                 problem = f"the server has {MAX_CALLS} calls in progress; try again shortly"
                 raise GrpcError(grpc.StatusCode.RESOURCE_EXHAUSTED, problem)
-            self._service.handle(event.call_details.method.decode(errors="replace"), call)
+            self._service.handle(method, call)
         except Exception as error:
             call.fail(error)
 

@@ -10,6 +10,7 @@ from tritonclient.grpc import service_pb2
 from netkiln.serve.core import Core
 from netkiln.serve.grpc.call import Call
 from netkiln.serve.grpc.errors import GrpcError
+from netkiln.serve.grpc.intake import Intake
 from netkiln.serve.grpc.stream import Stream
 from netkiln.serve.grpc.translation import parse, read_request, values_of, write_response
 from netkiln.serve.messages import Response, ServeError, Status
@@ -23,7 +24,7 @@ Fields: TypeAlias = dict[str, Any]
 _SERVICE = service_pb2.DESCRIPTOR.services_by_name["GRPCInferenceService"]
 _PREFIX = f"/{_SERVICE.full_name}/"
 _HEALTH_CHECK = "/grpc.health.v1.Health/Check"
-_OPEN_METHODS = (_PREFIX + "ServerLive", _PREFIX + "ServerReady", _HEALTH_CHECK)  # probes seldom have a token
+PROBES = (_PREFIX + "ServerLive", _PREFIX + "ServerReady", _HEALTH_CHECK)
 # The standard health service's two answers, whole: field 1 is SERVING or NOT_SERVING.
 _HEALTH = {True: b"\x08\x01", False: b"\x08\x02"}
 
@@ -36,7 +37,7 @@ class Service:
 
     def handle(self, method: str, call: Call) -> None:
         """Raises `ServeError` if the call is refused before its message is read."""
-        if self._settings.token is not None and method not in _OPEN_METHODS:
+        if self._settings.token is not None and method not in PROBES:  # which seldom have a token
             given = dict(call.metadata).get("authorization", "")
             if not access.is_authorised(given.encode(errors="replace"), self._settings.token):
                 raise GrpcError(grpc.StatusCode.UNAUTHENTICATED, access.REFUSAL)
@@ -65,7 +66,7 @@ class Service:
         tasks |= {_PREFIX + "ModelStreamInfer": self._stream, _HEALTH_CHECK: self._check_health}
         return {
             **{path: partial(Call.answer_with, answering=task) for path, task in tasks.items()},
-            _PREFIX + "ModelInfer": lambda call: call.receive(partial(self._infer, call)),
+            _PREFIX + "ModelInfer": Intake(self._infer).add,
         }
 
     def end_streams(self) -> None:
@@ -75,7 +76,6 @@ class Service:
 
     def _infer(self, call: Call, data: bytes | None) -> None:
         def respond(response: Response) -> None:
-            call.on_cancel = None
             if response.error:
                 call.fail(response.error)
                 return
@@ -88,8 +88,6 @@ class Service:
             except Exception as error:
                 call.fail(error)
 
-        if call.is_over:
-            return
         try:
             request, classes = read_request(parse(service_pb2.ModelInferRequest, data))
             classify = Classifier(self._core, request, classes) if classes else None
