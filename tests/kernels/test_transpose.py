@@ -3,7 +3,7 @@
 import pytest
 
 from netkiln import ops
-from tests.support import check, each_width, graph_of, kinds_in, random_inputs
+from tests.support import check, each_width, graph_of, kinds_in, random_inputs, weights
 
 
 @each_width
@@ -20,3 +20,11 @@ def test_a_few_planes_interleave(planes):
     graph = graph_of(ops.transpose(ops.placeholder("x", [2, planes, "a"]) + 1, [0, 2, 1]))
     feeds = [random_inputs(graph, {"a": a}) for a in (1, 16, 37, 2050)]
     assert kinds_in(check(graph, *feeds)) == ["Transpose"]
+
+
+@each_width
+def test_padding_that_masks_half_of_a_wide_vector(width):
+    picture = ops.transpose(ops.placeholder("picture", [1, 3, 9, 7]), [0, 2, 3, 1])
+    product = ops.placeholder("x", [120, 8]) @ weights([8, 16])
+    shortcut = ops.pad(ops.placeholder("narrow", [118, 5]), [(1, 1), (0, 11)], 0.0)
+    check(graph_of(ops.pad(picture, [(0, 0), (1, 1), (1, 1), (0, 0)], 0.0), product + shortcut), width=width)

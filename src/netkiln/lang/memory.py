@@ -49,7 +49,7 @@ class Pointer:
         `unchanging` promises that the kernel does not write there first, which lets the load move out of loops.
         """
         if mask is not None:
-            return self._masked_load("load", "p0", self.value, mask)
+            return _joined([(self + at[0])._load_some(part) for at, part in self._pieces(mask)])
         load = self.k.builder.load(self.value, typ=llvm_type(self._stored, lanes), align=self.dtype.itemsize)
         if unchanging:
             load.set_metadata("invariant.load", self.k.builder.module.add_metadata([]))
@@ -59,12 +59,15 @@ class Pointer:
         if mask is None:
             self.k.builder.store(self._storable(value).value, self.value, align=self.dtype.itemsize)
         else:
-            self._masked_store("store", "p0", self.value, self._storable(value).splat(mask.lanes), mask)
+            stored = self._storable(value).splat(mask.lanes)
+            for at, part in self._pieces(mask):
+                self._masked_store("store", "p0", (self + at[0]).value, _piece(stored, at), part)
 
     def gather(self, offsets: Expr, mask: Expr | None = None) -> Expr:
         """The elements at a vector of offsets."""
         mask = self.k.constant(True, BOOL, offsets.lanes) if mask is None else mask
-        return self._masked_load("gather", f"v{offsets.lanes}p0", self._element(offsets), mask)
+        places = [(self._element(_piece(offsets, at)), part) for at, part in self._pieces(mask)]
+        return _joined([self._masked_load("gather", f"v{part.lanes}p0", place, part) for place, part in places])
 
     def scatter(self, offsets: Expr, value: Expr, mask: Expr | None = None) -> None:
         mask = self.k.constant(True, BOOL, offsets.lanes) if mask is None else mask
@@ -112,6 +115,17 @@ class Pointer:
         assert value.dtype == self.dtype, f"{value.dtype} stored as {self.dtype}"
         return value.to(self._stored)
 
+    def _pieces(self, mask: Expr) -> list[tuple[range, Expr]]:
+        """LLVM 22 miscompiles a partly constant mask that it splits for AVX2: a half of zeros may turn to ones."""
+        target = self.k.target
+        is_split = target.architecture == "x86_64" and "avx512f" not in target.features and mask.lanes % 8 == 0
+        width = 8 if is_split else mask.lanes
+        spans = [range(start, start + width) for start in range(0, mask.lanes, width)]
+        return [(span, _piece(mask, span)) for span in spans]
+
+    def _load_some(self, mask: Expr) -> Expr:
+        return self._masked_load("load", "p0", self.value, mask)
+
     def _masked_load(self, kind: str, pointer_name: str, pointer: Any, mask: Expr) -> Expr:
         type, name = llvm_type(self._stored, mask.lanes), mangled(self._stored, mask.lanes)
         operands = [pointer, llvm_type(INT32)(self.dtype.itemsize), mask.value, type(None)]
@@ -120,6 +134,17 @@ class Pointer:
     def _masked_store(self, kind: str, pointer_name: str, pointer: Any, value: Expr, mask: Expr) -> None:
         name = f"llvm.masked.{kind}.{mangled(self._stored, mask.lanes)}.{pointer_name}"
         self.k.call_raw(name, ir.VoidType(), [value.value, pointer, llvm_type(INT32)(self.dtype.itemsize), mask.value])
+
+
+def _piece(vector: Expr, lanes: range) -> Expr:
+    return vector if len(lanes) == vector.lanes else vector.shuffle(lanes)
+
+
+def _joined(pieces: list[Expr]) -> Expr:
+    """Of which there are a power of two."""
+    while len(pieces) > 1:
+        pieces = [a.shuffle(range(2 * a.lanes), b) for a, b in zip(pieces[::2], pieces[1::2], strict=True)]
+    return pieces[0]
 
 
 class Variable:
