@@ -8,6 +8,7 @@ from netkiln.api import cache as compile_cache
 from netkiln.api.model import CompiledModel, Model, thread_count
 from netkiln.api.on_demand import OnDemandModel
 from netkiln.api.sources import ModelSource, OnnxSource, Request, Shapes, Source, open_source
+from netkiln.base.dtypes import DType, as_dtype
 from netkiln.base.errors import InputError, UnsupportedError
 from netkiln.base.limits import MAX_SIZE
 from netkiln.compiler import Build
@@ -29,14 +30,16 @@ def compile(
     """Compiles an `.onnx` or `.pt2` file, an `onnx.ModelProto`, an `ExportedProgram` or an `nk.Graph` to native code.
 
     `shapes` gives inputs' shapes by name: a number fixes a size, and a string leaves it free under that name.
-    `threads` caps each call; the default is one for each core that the process may use. `outputs` picks any named
-    values of the model in place of its own outputs. With `cache`, an equal compilation is read from disk.
+    `threads` caps each call; the default is one for each core that the process may use. The `precision` "bfloat16"
+    lets products with weights round their operands. `outputs` picks any named values of the model in place of its
+    own outputs. With `cache`, an equal compilation is read from disk.
     """
-    if precision != "float32":
-        raise UnsupportedError(f"the precision {precision!r} is not supported; 'float32' is")
+    if precision not in ("float32", "bfloat16"):
+        raise UnsupportedError(f"the precision {precision!r} is not supported; 'float32' and 'bfloat16' are")
     cpu, request = targets.resolve(target), make_request(shapes, outputs)
     threads, source = thread_count(threads), open_source(model)
-    build = partial(_build, source, cpu, threads, cache)
+    cpu = targets.with_bfloat16(cpu) if precision == "bfloat16" else cpu
+    build = partial(_build, source, cpu, as_dtype(precision), threads, cache)
     try:
         return build(request)
     except Undecided as undecided:
@@ -45,13 +48,15 @@ def compile(
         return OnDemandModel(source, request, undecided, build)
 
 
-def _build(source: Source, target: Target, threads: int, use_cache: bool, request: Request) -> CompiledModel:
+def _build(
+    source: Source, target: Target, precision: DType, threads: int, use_cache: bool, request: Request
+) -> CompiledModel:
     key = None
     if use_cache and compile_cache.capacity() and source.digest:
-        key = compile_cache.key(source.digest, target, request.ingredients())
+        key = compile_cache.key(source.digest, target, precision.name, request.ingredients())
     artifact = compile_cache.fetch(key) if key else None
     if artifact is None:
-        artifact = Build(source.graph(request), target).artifact()
+        artifact = Build(source.graph(request), target, precision).artifact()
         if key:
             compile_cache.store(key, artifact)
     return CompiledModel(artifact, threads)

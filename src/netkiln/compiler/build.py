@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from netkiln.base.dtypes import FLOAT32, DType
 from netkiln.base.pages import fresh_pages
 from netkiln.compiler.entry import emit_entry
 from netkiln.compiler.lowering import lower
@@ -18,11 +19,11 @@ from netkiln.passes import optimise
 class Build:
     """A graph on its way to an artifact. The stages stay visible, for `inspect` and for tests."""
 
-    def __init__(self, graph: Graph, target: Target) -> None:
+    def __init__(self, graph: Graph, target: Target, precision: DType = FLOAT32) -> None:
         verify_interface(graph)
         self.target = target
         self.optimised = optimise(graph)
-        self.lowered = lower(self.optimised, target)
+        self.lowered = lower(self.optimised, target, precision)
         self.module = Module(target)
         self.schedule = Schedule(self.lowered, self.module)
         emit_entry(self.module, self.schedule.program)

@@ -11,6 +11,7 @@ from netkiln.base.dtypes import INT8, UINT8
 from netkiln.compiler.addressing import VIEWS, behind_view, flatten, indices_for, position_of
 from netkiln.compiler.lowered import ADDRESSING, ATTENTION
 from netkiln.ir import Graph, Node, Value, dim
+from netkiln.lang.casts import BFLOAT16
 from netkiln.ops.core import CONSTANT, PLACEHOLDER, SIZES
 from netkiln.ops.elementwise import CAST, Elementwise, multiply, subtract
 from netkiln.ops.indexing import GATHER, IOTA, SCATTER
@@ -61,12 +62,12 @@ def fuse(graph: Graph) -> Fusion:
     return _Fuser(graph).fusion
 
 
-def _widens_bytes(node: Node, steps: int = 2) -> bool:
-    """Dequantizing again for each reader is cheaper than storing four times the bytes."""
+def _widens(node: Node, steps: int = 2) -> bool:
+    """Widening or dequantizing again for each reader is cheaper than storing several times the bytes."""
     if node.op is CAST:
-        return node.inputs[0].dtype in (INT8, UINT8) and node.output.dtype.itemsize >= 4
+        return node.inputs[0].dtype in (INT8, UINT8, BFLOAT16) and node.output.dtype.itemsize >= 4
     is_step = steps > 0 and node.op in (subtract, multiply) and node.inputs[1].size == 1
-    return is_step and _widens_bytes(node.inputs[0].node, steps - 1)
+    return is_step and _widens(node.inputs[0].node, steps - 1)
 
 
 class _Fuser:

@@ -3,6 +3,7 @@
 from functools import partial
 
 from netkiln.base import dtypes
+from netkiln.base.dtypes import DType
 from netkiln.compiler.attention import fuse_attention
 from netkiln.compiler.packing import pack
 from netkiln.compiler.winograd import use_winograd
@@ -18,12 +19,12 @@ from netkiln.ops.reduction import CUMULATIVE, REDUCE, TOP_INDICES
 from netkiln.passes import CLEAN_UP
 
 
-def lower(graph: Graph, target: Target) -> Graph:
+def lower(graph: Graph, target: Target, precision: DType) -> Graph:
+    """`precision` is that of the products of float32 values and constant weights."""
     if any(node.op is softmax_over or node.subgraphs for node in graph.nodes):
         graph = rewrite(graph, fuse_attention)
-    return rewrite(
-        graph, *CLEAN_UP, _widen_narrow_types, _decompose, partial(use_winograd, target), partial(pack, target)
-    )
+    products = (partial(rule, target, precision) for rule in (use_winograd, pack))
+    return rewrite(graph, *CLEAN_UP, _widen_narrow_types, _decompose, *products)
 
 
 def _widen_narrow_types(node: Node, rewriter: Rewriter) -> Replacement:

@@ -2,14 +2,15 @@
 
 import numpy as np
 
-from netkiln.base.dtypes import INT8, INT16, INT32, UINT8, Array, DType
+from netkiln.base.dtypes import FLOAT32, INT8, INT16, INT32, UINT8, Array, DType
 from netkiln.compiler.lowered import PACKED_CONV, PACKED_MATMUL
 from netkiln.ir import Node, Value, dim
 from netkiln.ir.rewrite import Replacement, Rewriter
 from netkiln.kernels.tile import Factors, Tile
 from netkiln.lang import Target, dot
+from netkiln.lang.casts import BFLOAT16
 from netkiln.ops.core import as_array, as_value, constant
-from netkiln.ops.elementwise import bitcast, cast
+from netkiln.ops.elementwise import add, bitcast, cast
 from netkiln.ops.linear import CONV, MATMUL
 from netkiln.ops.movement import broadcast_to, move_axis, pad, pad_axis, reshape
 from netkiln.ops.reduction import reduce_sum
@@ -17,7 +18,10 @@ from netkiln.passes.quantized import Quantized, as_quantized
 from netkiln.passes.simplify import FEW_CHANNELS
 
 
-def pack(target: Target, node: Node, rewriter: Rewriter) -> Replacement:
+def pack(target: Target, precision: DType, node: Node, rewriter: Rewriter) -> Replacement:
+    if node.op is add and any((BFLOAT16, x) in rewriter.seen for x in node.inputs):
+        # A residual reads the picture as its convolution does, so that it is stored once, in half the bytes.
+        return add(*(cast(cast(x, BFLOAT16), x.dtype) if (BFLOAT16, x) in rewriter.seen else x for x in node.inputs))
     if node.op not in (MATMUL, CONV):
         return None
     (x, weights), groups = node.inputs, node.attrs.get("groups", 1)
@@ -27,7 +31,21 @@ def pack(target: Target, node: Node, rewriter: Rewriter) -> Replacement:
     result = None if small is None else _pack_integers(target, node, small)
     if result is not None:
         return result
+    if precision == BFLOAT16 and x.dtype == FLOAT32 and as_array(weights) is not None:
+        return _pack_bfloat16(target, node, rewriter)
     return _pack(target, node, x, weights, Factors(x.dtype, x.dtype), as_value(0, x.dtype))
+
+
+def _pack_bfloat16(target: Target, node: Node, rewriter: Rewriter) -> Value:
+    """Without an instruction for it only the weights are rounded, which halves the time of reading them."""
+    x, weights = node.inputs[0], cast(node.inputs[1], BFLOAT16)
+    spare = -weights.shape[-2] % 2
+    if not dot.has_bfloat16_dot(target) or (spare != 0 and node.attrs.get("groups", 1) > 1):
+        return _pack(target, node, x, weights, Factors(FLOAT32, BFLOAT16), as_value(0, FLOAT32))
+    if node.op is CONV:
+        rewriter.seen[BFLOAT16, x] = node
+    left, right = pad_axis(cast(x, BFLOAT16), -1, 0, spare), pad_axis(weights, -2, 0, spare)
+    return _pack(target, node, left, right, Factors(BFLOAT16, BFLOAT16, 2), as_value(0, BFLOAT16))
 
 
 def _pack_integers(target: Target, node: Node, x: Quantized) -> Value | None:

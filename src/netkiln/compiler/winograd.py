@@ -4,13 +4,13 @@ import itertools
 
 import numpy as np
 
-from netkiln.base.dtypes import FLOAT32, Array
+from netkiln.base.dtypes import FLOAT32, Array, DType
 from netkiln.compiler.lowered import TYPICAL_SIDE, WINOGRAD_INPUT, WINOGRAD_PRODUCT
 from netkiln.ir import Node, Size, TensorType, dim
 from netkiln.ir.rewrite import Replacement, Rewriter
 from netkiln.kernels.cook_toom import Transform
 from netkiln.kernels.tile import Factors, Tile
-from netkiln.lang import Target
+from netkiln.lang import Target, dot
 from netkiln.ops.core import as_array, constant
 from netkiln.ops.linear import CONV
 from netkiln.ops.movement import expand_dims, reshape
@@ -22,7 +22,7 @@ _LINE = 16  # floats in a cache line
 Transforms = tuple[Transform, Transform]
 
 
-def use_winograd(target: Target, node: Node, rewriter: Rewriter) -> Replacement:
+def use_winograd(target: Target, precision: DType, node: Node, rewriter: Rewriter) -> Replacement:
     if node.op is not CONV or node.output.dtype != FLOAT32 or node.attrs["groups"] != 1 or node.output.rank > 4:
         return None
     x, weights, window = node.inputs[0], as_array(node.inputs[1]), node.attrs["window"]
@@ -36,7 +36,7 @@ def use_winograd(target: Target, node: Node, rewriter: Rewriter) -> Replacement:
     shape, pads = node.output.shape, tuple(before for before, _ in window.pads)
     if x.rank == 3:
         x, weights, shape, pads = expand_dims(x, 1), weights[None], (shape[0], 1, *shape[1:]), (0, *pads)
-    transforms = _fastest(target, shape[1:3], weights.shape)
+    transforms = _fastest(target, precision, shape[1:3], weights.shape)
     if transforms is None or not np.isfinite(weights).all():
         return None
 
@@ -54,7 +54,7 @@ def use_winograd(target: Target, node: Node, rewriter: Rewriter) -> Replacement:
     return reshape(result, node.output.shape)
 
 
-def _fastest(target: Target, sizes: tuple[Size, ...], weights: tuple[int, ...]) -> Transforms | None:
+def _fastest(target: Target, precision: DType, sizes: tuple[Size, ...], weights: tuple[int, ...]) -> Transforms | None:
     """By a count of cycles for one picture, or None if the direct way is nearly as fast."""
     (*kernel, channels, columns), lanes = weights, target.lanes()
     height, width = (max(dim.guess(size, TYPICAL_SIDE), 1) for size in sizes)
@@ -71,6 +71,7 @@ def _fastest(target: Target, sizes: tuple[Size, ...], weights: tuple[int, ...]) 
         return multiplying(patches, points) + patches * points * (7 * inputs + 3 * outputs)
 
     direct = multiplying(height * width, kernel[0] * kernel[1]) * channels / (channels + 6)
+    direct /= 2 if precision != FLOAT32 and dot.has_bfloat16_dot(target) else 1
     best = min(itertools.product(*map(Transform.choices, kernel)), key=cycles, default=None)  # type: ignore[arg-type]
     return (best[0], best[1]) if best and cycles((best[0], best[1])) * _LEAST_GAIN < direct else None
 

@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from netkiln.base.dtypes import FLOAT32, INT16, INT32, DType
+from netkiln.base.dtypes import FLOAT32, INT32, DType, is_float
 from netkiln.ir import Size, dim
 from netkiln.lang import Expr, Kernel, Pointer, Target, multiply_add
+from netkiln.lang.casts import cast
 from netkiln.lang.dot import add_dot, has_signed_dot, has_vnni, regrouped
 
 UNROLL = 4
@@ -20,7 +21,10 @@ def _multiplies_by_lane(target: Target, dtype: DType) -> bool:
 
 @dataclass(frozen=True)
 class Factors:
-    """What is multiplied. Small integers come `group` to a step, which fills 32 bits of the left, and sum in int32."""
+    """What is multiplied. Short numbers come `group` to a step, which fills 32 bits of the left, and sum in 32 bits.
+
+    A right that is shorter than the left is widened as it is loaded.
+    """
 
     left: DType
     right: DType
@@ -28,7 +32,7 @@ class Factors:
 
     @property
     def sums(self) -> DType:
-        return self.left if self.group == 1 else INT32
+        return self.left if self.group == 1 else FLOAT32 if is_float(self.left) else INT32
 
     @property
     def left_bytes(self) -> int:
@@ -40,7 +44,7 @@ class Factors:
 
     def spare_registers(self, target: Target) -> int:
         """For a value of the left, and for what a step computes on the way if it is not one instruction."""
-        if self.group == 1 or has_signed_dot(target) or (self.group == 4 and has_vnni(target)):
+        if is_float(self.left) or has_signed_dot(target) or (self.group == 4 and has_vnni(target)):
             return 1
         return 3 if self.group == 4 else 2
 
@@ -153,7 +157,7 @@ class Totals:
         for step in range(count):
             line, width = panel + (first + step) * (tile.columns * group), tile.lanes * group
             weights = [(line + column * width).load(width) for column in range(tile.vectors)]
-            weights = [weight.to(left) if left == INT16 else weight for weight in weights]
+            weights = [cast(each, left) if each.dtype.itemsize < left.itemsize else each for each in weights]
             for row, totals in enumerate(self.rows):
                 value = loaded[row].shuffle([step] * UNROLL) if by_lane else self._spread(starts[row], first + step)
                 for weight, total in zip(weights, totals, strict=True):

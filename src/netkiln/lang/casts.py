@@ -9,7 +9,7 @@ from functools import cache
 import numpy as np
 
 from netkiln.base import dtypes
-from netkiln.base.dtypes import FLOAT16, FLOAT32, INT32, UINT8, UINT32, DType
+from netkiln.base.dtypes import FLOAT16, FLOAT32, INT32, UINT8, UINT16, UINT32, DType
 from netkiln.lang.expr import Expr, greater_of, intrinsic, lesser_of, select, through_half
 
 BFLOAT16 = dtypes.as_dtype("bfloat16")
@@ -97,16 +97,19 @@ def _widen_float(x: Expr) -> Expr:
 def _narrow_float(x: Expr, dtype: DType) -> Expr:
     if dtype == FLOAT16 and _has_half_instructions(x):
         return through_half(x)
+    if dtype == BFLOAT16:  # the upper half of a float32, denormals included
+        bits = x.bits_as(UINT32)
+        rounded = select(x.differs(x), (bits & (1 << 31)) | 0x7FC00000, bits + 0x7FFF + ((bits >> 16) & 1))
+        return (rounded >> 16).to(UINT16).bits_as(dtype)
     format, bits = _format(dtype), abs(x).bits_as(UINT32)
     if dtype == _EXPONENT_ONLY:
         code = select(bits >= 3 << 21, (bits + (1 << 22)) >> 23, 0)
         return select((x > 0.0) & (code <= format.largest), code, format.nan).to(UINT8).bits_as(dtype)
     dropped = 23 - format.mantissa_bits
     code = ((bits + ((1 << (dropped - 1)) - 1) + ((bits >> dropped) & 1)) >> dropped) - format.rebias
-    if dtype != BFLOAT16:  # whose denormals are float32's own
-        small = abs(x) < 2.0**format.lowest_exponent
-        steps = select(small, abs(x), 0.0) * 2.0 ** (format.mantissa_bits - format.lowest_exponent)
-        code = select(small, intrinsic("rint", steps).to(INT32).to(UINT32), code)
+    small = abs(x) < 2.0**format.lowest_exponent
+    steps = select(small, abs(x), 0.0) * 2.0 ** (format.mantissa_bits - format.lowest_exponent)
+    code = select(small, intrinsic("rint", steps).to(INT32).to(UINT32), code)
     code = select(x.differs(x), format.nan, select(code > format.largest, format.infinity, code))
     negative = x.bits_as(INT32) < 0
     if not format.minus_zero:

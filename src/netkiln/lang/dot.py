@@ -1,9 +1,12 @@
-"""Short dot products of small integers, summed exactly into int32 lanes."""
+"""Short dot products: of small integers, summed exactly into int32 lanes, and of bfloat16, summed into float32."""
 
 import operator
 from functools import reduce
 
+from llvmlite import ir
+
 from netkiln.base.dtypes import INT8, INT16, INT32, UINT8, DType
+from netkiln.lang.casts import BFLOAT16, cast
 from netkiln.lang.expr import Expr, llvm_type
 from netkiln.lang.target import Target
 
@@ -30,6 +33,20 @@ def has_signed_dot(target: Target) -> bool:
     return "dotprod" in target.features
 
 
+def has_bfloat16_dot(target: Target) -> bool:
+    return "avx512bf16" in target.features
+
+
+class _BFloat(ir.Type):  # type: ignore[misc]
+    """Which llvmlite lacks."""
+
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
+_BFLOAT = _BFloat()
+
+
 def regrouped(x: Expr, dtype: DType) -> Expr:
     """The same bytes, as they would lie in memory, in lanes of another width."""
     lanes = x.lanes * x.dtype.itemsize // dtype.itemsize
@@ -37,7 +54,7 @@ def regrouped(x: Expr, dtype: DType) -> Expr:
 
 
 def add_dot(sums: Expr, a: Expr, b: Expr) -> Expr:
-    """Adds to each lane of `sums` the products of its own 32 bits of `a` and `b`: two int16 or four bytes.
+    """Adds to each lane of `sums` the products of its own 32 bits of `a` and `b`: two 16-bit numbers or four bytes.
 
     Where `has_saturating_pairs`, the caller must know that no sum of two neighbouring byte products leaves int16.
     """
@@ -52,6 +69,9 @@ def add_dot(sums: Expr, a: Expr, b: Expr) -> Expr:
     if 4 <= lanes <= _x86_lanes(k.target):
         prefix = f"x86.{_X86_PREFIXES[lanes]}"
         of_shorts = f"{prefix}.pmaddw.d.512" if lanes == 16 else f"{prefix}.pmadd.wd"
+        if types == (BFLOAT16, BFLOAT16) and has_bfloat16_dot(k.target):
+            pairs = [x.with_value(k.builder.bitcast(x.value, ir.VectorType(_BFLOAT, x.lanes))) for x in (a, b)]
+            return call(f"x86.avx512bf16.dpbf16ps.{32 * lanes}", sums.dtype, sums, *pairs)
         if types == (INT16, INT16):
             return sums + call(of_shorts, INT32, a, b)
         if types == (UINT8, INT8) and has_vnni(k.target):
@@ -59,5 +79,5 @@ def add_dot(sums: Expr, a: Expr, b: Expr) -> Expr:
         if types == (UINT8, INT8) and has_saturating_pairs(k.target):
             of_bytes = {4: "x86.ssse3.pmadd.ub.sw.128", 8: f"{prefix}.pmadd.ub.sw", 16: f"{prefix}.pmaddubs.w.512"}
             return sums + call(of_shorts, INT32, call(of_bytes[lanes], INT16, a, b), k.constant(1, INT16, 2 * lanes))
-    products, group = a.to(INT32) * b.to(INT32), a.lanes // lanes
+    products, group = cast(a, sums.dtype) * cast(b, sums.dtype), a.lanes // lanes
     return reduce(operator.add, [products.shuffle(range(first, a.lanes, group)) for first in range(group)], sums)

@@ -79,6 +79,13 @@ def host() -> Target:
     return replace(named, triple=triple, features=features, l2_bytes=cpu.l2_cache_bytes() or named.l2_bytes)
 
 
+def with_bfloat16(target: Target) -> Target:
+    """The host's instructions for it stay out of other code, which would then load on fewer CPUs."""
+    if target == host() and target.name == "x86-64-v4" and llvm.get_host_cpu_features().get("avx512bf16"):
+        return replace(target, features=(*target.features, "avx512bf16"))
+    return target
+
+
 def resolve(target: str | Target) -> Target:
     if not isinstance(target, str | Target):
         raise InputError(f"a target is a name such as 'aarch64', not {target!r}")
