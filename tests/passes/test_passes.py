@@ -6,9 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from netkiln import ops
+from netkiln.ir.rewrite import rewrite
 from netkiln.ir.verifier import verify
 from netkiln.ops.reference import evaluate
-from netkiln.passes import optimise
+from netkiln.passes import CLEAN_UP, optimise
 from tests.compiler.random_graphs import GraphMaker
 from tests.support import assert_close, graph_of, op_names, random_array, random_inputs
 
@@ -90,6 +91,15 @@ def test_batch_norm_folds_and_the_layout_changes_once():
 
 def test_a_value_that_is_asked_for_is_not_computed_twice():
     assert optimised_ops(*normalised_conv(ops.placeholder("x", ["n", 4, 5, 6]))).count("conv") == 1
+
+
+def test_a_duplicate_becomes_what_the_first_became():
+    def decompose(node, rewriter):
+        return node.op.decompose(*node.inputs, **node.attrs) if node.op.name == "mean_of" else None
+
+    x = ops.placeholder("x", ["n", 4])
+    names = op_names(rewrite(graph_of(ops.mean(x, 1) * ops.mean(x, 1)), *CLEAN_UP, decompose))
+    assert (names.count("mean_of"), names.count("reduce")) == (0, 1)
 
 
 def test_weights_that_fold_outside_a_loop_are_constant_inside_it():

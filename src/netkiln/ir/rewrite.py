@@ -27,6 +27,7 @@ class Rewriter:
     def __init__(self, graph: Graph, rules: Sequence[Rule]) -> None:
         self._graph, self._rules = graph, rules
         self._new: dict[Value, Value] = {}
+        self._replaced: dict[Node, Sequence[Value]] = {}
         self._uses: Counter[Value] = Counter()
         self._binders: dict[Symbol, Node] = {}
         self._requirements = list(graph.requirements)
@@ -38,6 +39,10 @@ class Rewriter:
     def is_shared(self, value: Value) -> bool:
         """Whether something besides the node on offer uses `value`."""
         return self._uses[value] > 1
+
+    def results(self, node: Node) -> Sequence[Value]:
+        """What stands for the outputs of a node that was offered earlier."""
+        return self._replaced.get(node, node.outputs)
 
     def run(self, fixing: Mapping[Value, Value]) -> Graph:
         graph = self._graph
@@ -79,4 +84,5 @@ class Rewriter:
         for before, after in zip(node.outputs, values, strict=True):
             if after.node.serial > start and before.name:
                 after.name = before.name
+        self._replaced[node] = values
         return values

@@ -53,4 +53,4 @@ def merge_duplicates(node: Node, rewriter: Rewriter) -> Replacement:
     else:
         key = node.op, node.inputs, tuple(node.attrs.items())
     first = rewriter.seen.setdefault(key, node)
-    return None if first is node else first.outputs
+    return None if first is node else rewriter.results(first)
