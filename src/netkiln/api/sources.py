@@ -124,6 +124,11 @@ def _torch_version() -> str:
         raise UnsupportedError("a .pt2 file needs PyTorch. Install it with: pip install 'netkiln[torch]'") from None
 
 
+def _is_zip(path: PathLike) -> bool:
+    with reading(path) as file:
+        return file.read(4) == b"PK\3\4"
+
+
 def _file_digest(path: PathLike) -> str:
     with reading(path) as file:
         return str(hashlib.file_digest(file, "sha256").hexdigest())  # type: ignore[call-overload]
@@ -148,6 +153,6 @@ def open_source(model: ModelSource) -> Source:
         raise FileError(
             f"'{model}' is already compiled and holds no graph. Open it with nk.load, or give the original."
         )
-    if Path(model).suffix == ".pt2":
+    if Path(model).suffix == ".pt2" or _is_zip(model):
         return TorchSource(model)
     return OnnxSource(onnx.read_model(model), Path(model).absolute().parent)

@@ -39,9 +39,9 @@ def _read(path: Path, target: str | None, shapes: Sequence[str]) -> Artifact:
     artifact = kiln.read(path)
     manifest = artifact.manifest
     if shapes:
-        raise InputError(f"'{path}' is compiled already, so --shape cannot change it. Export the .onnx file.")
+        raise InputError(f"'{path}' is compiled already, so --shape cannot change it. Export the original.")
     if target is not None:
         wanted = targets.resolve(target)
         if (wanted.architecture, wanted.features) != (architecture_of(manifest.triple), manifest.features):
-            raise InputError(f"'{path}' is compiled for {manifest.target}, not {wanted.name}. Export the .onnx file.")
+            raise InputError(f"'{path}' is compiled for {manifest.target}, not {wanted.name}. Export the original.")
     return artifact

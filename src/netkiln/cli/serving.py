@@ -52,7 +52,7 @@ def _file(meaning: str, hidden: bool = False) -> Any:
 
 def serve(
     arguments: Annotated[
-        list[str] | None, typer.Argument(metavar="[MODEL]", help="An .onnx or a .kiln file, to serve on its own.")
+        list[str] | None, typer.Argument(metavar="[MODEL]", help="An .onnx, .pt2 or .kiln file, to serve on its own.")
     ] = None,
     repositories: Annotated[
         list[Path] | None,

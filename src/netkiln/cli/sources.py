@@ -11,7 +11,7 @@ from netkiln.formats.kiln import is_kiln
 def is_compiled(path: Path, calibration: Path | None) -> bool:
     compiled = path.suffix == ".kiln" or is_kiln(path)
     if compiled and calibration:
-        raise InputError(f"'{path}' is compiled already, so --calibration cannot change it. Give the .onnx file.")
+        raise InputError(f"'{path}' is compiled already, so --calibration cannot change it. Give the original.")
     return compiled
 
 

@@ -7,8 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch._export.utils import _get_decomp_for_cia
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind, OutputKind
+from torch.export.decomp_utils import PRESERVED_ATEN_CIA_OPS
+from torch.export.graph_signature import InputKind, OutputKind, OutputSpec
 from torch.utils._pytree import TreeSpec
 
 from netkiln import ops
@@ -24,13 +26,16 @@ from netkiln.frontends.aten.translation import Translation, array_of, bind_input
 from netkiln.frontends.shapes import NamedShape, check_input_names, size_replacements
 from netkiln.ir import Dim, Graph, Needs, Value
 
+_WRITTEN = OutputKind.USER_INPUT_MUTATION  # a run leaves its inputs alone, so these are outputs on request
+
 
 def functional(program: ExportedProgram) -> ExportedProgram:
     """The same program in the table's operators, as far as decompositions get, with nothing done in place."""
     composite = torch._C.DispatchKey.CompositeImplicitAutograd
+    preserved = [(op, _get_decomp_for_cia(op)) for op in PRESERVED_ATEN_CIA_OPS]  # which PyTorch's table leaves out
     table = {
         op: decomposition
-        for op, decomposition in torch.export.default_decompositions().items()
+        for op, decomposition in (*torch.export.default_decompositions().items(), *preserved)
         if op.has_kernel_for_dispatch_key(composite) and not supports(op)
     }
     try:
@@ -39,7 +44,7 @@ def functional(program: ExportedProgram) -> ExportedProgram:
     except Exception as error:
         raise UnsupportedError(f"PyTorch cannot decompose the program: {str(error).partition(chr(10))[0]}") from error
     for spec in program.graph_signature.output_specs:
-        if spec.kind.name.endswith("MUTATION"):
+        if spec.kind in (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION):
             advice = "Export it in eval mode, and pass any state in and out as tensors that it leaves alone."
             raise UnsupportedError(
                 f"the model changes '{spec.target}' in place, which a compiled model cannot. {advice}"
@@ -79,7 +84,8 @@ def import_program(program: ExportedProgram, shapes: Mapping[str, NamedShape], o
     except SymbolicSize as error:
         raise UnsupportedError(f"{error}. Fix the inputs' sizes with `shapes`.") from None
     results = _results(program, translation)
-    named = {**{str(value.name): value for value in given.values()}, **_name_values(translation, results), **results}
+    named = {**{str(value.name): value for value in given.values()}, **_name_values(translation, results)}
+    named |= {f"{spec.target}_updated": value for spec, value in _returned(program, translation, _WRITTEN)} | results
     if unknown := [name for name in outputs or () if name not in named]:
         raise InputError(f"the model has no value named '{unknown[0]}'")
     chosen = {name: named[name] for name in outputs or results}
@@ -133,11 +139,15 @@ def _require_ranges(program: ExportedProgram, inputs: Sequence[fx.Node], symbols
             needs.nonnegative(symbols.size(condition) - 1, f"the model was exported for inputs L with {source}")
 
 
+def _returned(program: ExportedProgram, translation: Translation, kind: OutputKind) -> list[tuple[OutputSpec, Any]]:
+    pairs = zip(program.graph_signature.output_specs, translation[program.graph.output_node().args[0]], strict=True)
+    return [pair for pair in pairs if pair[0].kind == kind]
+
+
 def _results(program: ExportedProgram, translation: Translation) -> dict[str, Value]:
-    specs, returned = program.graph_signature.output_specs, program.graph.output_node().args[0]
-    own = [each for spec, each in zip(specs, returned, strict=True) if spec.kind == OutputKind.USER_OUTPUT]  # type: ignore[arg-type]
+    own = _returned(program, translation, OutputKind.USER_OUTPUT)
     results: dict[str, Value] = {}
-    for path, result in zip(_paths(program.call_spec.out_spec), translation[own], strict=True):
+    for path, (_, result) in zip(_paths(program.call_spec.out_spec), own, strict=True):
         name = "_".join(map(str, path if path and isinstance(path[0], str) else ("output", *path)))
         while name in results:
             name += "_"
