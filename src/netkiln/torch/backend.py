@@ -1,5 +1,6 @@
 """`torch.compile(backend="netkiln")`. AOT autograd hands over functional graphs, which compile at their first call."""
 
+import operator
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -12,6 +13,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
+from torch.utils.checkpoint import CheckpointPolicy
 
 from netkiln.base.dtypes import Array
 from netkiln.frontends.aten.decompositions import decompositions
@@ -30,9 +32,18 @@ def compile_graph(module: fx.GraphModule, examples: Sequence[Any], **settings: A
         fw_compiler=lambda graph, _: _boxed(_Compiled(graph).run),
         inference_compiler=lambda graph, _: _boxed(_Inference(graph).run),
         decompositions=dict(decompositions()),
-        partition_fn=min_cut_rematerialization_partition,
+        partition_fn=_partition,
     )
     return compiler(module, examples)
+
+
+def _partition(joint: fx.GraphModule, *arguments: Any, **options: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
+    """A checkpointed region keeps its random numbers, since a graph cannot draw the same ones again."""
+    for node in joint.graph.nodes:
+        if "recompute" in node.meta and torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
+            for each in (node, *(user for user in node.users if user.target is operator.getitem)):
+                each.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+    return min_cut_rematerialization_partition(joint, *arguments, **options)
 
 
 def _boxed(run: Callable[[Sequence[Any]], Any]) -> Callable[[list[Any]], Any]:

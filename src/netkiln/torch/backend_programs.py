@@ -9,15 +9,14 @@ from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
 from netkiln import ops
 from netkiln.base.dtypes import UINT8, Array
-from netkiln.compiler import Build
 from netkiln.frontends.aten.dtypes import Weak, from_torch, tensor_of, to_torch
 from netkiln.frontends.aten.errors import Invalid, Missing
 from netkiln.frontends.aten.strides import storage_order, viewed_by
 from netkiln.frontends.aten.symbols import Symbols, expression_of
 from netkiln.frontends.aten.translation import Translation, bind_inputs, size_names
 from netkiln.ir import Graph, Symbol, Value, dim
-from netkiln.lang import targets
 from netkiln.ops.dynamic import RANDOM_STATE
+from netkiln.torch.backend_cache import artifact_for
 from netkiln.torch.kernels import Code, Kernel, Result, remember
 from netkiln.torch.launch import Launch
 from netkiln.torch.layouts import Ints, dense_strides
@@ -79,7 +78,7 @@ class Program:
         inputs = [value for _, value in (*self._integers, *self._tensors)]
         graph = Graph(inputs, outputs, _requirements=translation.needs.undecided)
         self._kernel = Kernel(
-            Code(Build(graph, targets.resolve("host")).artifact()) if outputs or graph.requirements else None,
+            Code(artifact_for(graph)) if outputs or graph.requirements else None,
             len(self._integers),
             tuple(value.shape for value in inputs),
             tuple(

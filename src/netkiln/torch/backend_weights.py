@@ -15,7 +15,7 @@ from torch import Tensor
 from netkiln.frontends.aten.translation import array_of
 
 _is_marked = torch._C._is_cow_tensor  # type: ignore[attr-defined]
-_SOLE_USE = 2  # the tensor's, and that of the storage's Python object
+_SOLE_USE = 2  # the tensor's, and that of the storage's Python object. A view's base has a third
 
 
 def mark(tensor: Tensor) -> bool:
@@ -24,7 +24,8 @@ def mark(tensor: Tensor) -> bool:
         return tensor.is_cpu and hasattr(tensor.untyped_storage(), "netkiln_mark")
     storage: Any = tensor.untyped_storage()
     # A storage stops being resizable when NumPy has seen it, and any array on it then counts as a use.
-    if storage.is_shared() or not (storage.resizable() or torch._C._storage_Use_Count(storage._cdata) == _SOLE_USE):
+    own_uses = _SOLE_USE + (tensor._base is not None)
+    if storage.is_shared() or not (storage.resizable() or torch._C._storage_Use_Count(storage._cdata) == own_uses):
         return False
     if not storage.resizable() and _is_privately_mapped(tensor.const_data_ptr()):
         _read_into_memory(storage)

@@ -13,6 +13,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 import torch
 from torch._ops import OpOverload
 
@@ -20,6 +21,7 @@ from netkiln import ops
 from netkiln.api import cache as disk
 from netkiln.base.dtypes import UINT8
 from netkiln.base.limits import MAX_SIZE
+from netkiln.base.pages import fresh_pages
 from netkiln.compiler import Build
 from netkiln.formats import abi
 from netkiln.formats.kiln import Artifact
@@ -35,6 +37,7 @@ from netkiln.torch.layouts import Ints, Layout
 
 MOST_KERNELS = 2048
 _STORES_PER_EVICTION = 256
+_PAGED_BYTES = 16 * 1024
 _SYMBOL_NAME = re.compile(r"\bs(\d+)\b")
 _ENTRY = ctypes.CFUNCTYPE(ctypes.c_ssize_t, ctypes.c_void_p)
 _K, _V = TypeVar("_K"), TypeVar("_V")
@@ -81,7 +84,10 @@ class Code:
 
     def __init__(self, artifact: Artifact) -> None:
         self.manifest = artifact.manifest
-        self.weights = artifact.weights.copy()  # a mapped file would hold a descriptor for each kernel
+        # A mapped file would hold a descriptor for each kernel. Packed weights are read faster from whole pages.
+        is_large = artifact.weights.nbytes >= _PAGED_BYTES
+        self.weights = fresh_pages(artifact.weights.nbytes) if is_large else np.empty_like(artifact.weights)
+        self.weights[:] = artifact.weights
         self.pool = shared_pool(artifact.pool_code)
         self._library = Library(artifact.code, abi.ENTRY)
         self.entry = _ENTRY(self._library.address(abi.ENTRY))
