@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import transformers
 from torch import nn
+from torch._inductor import config
 
 from benchmarks.engines import Arrays, Run
 
@@ -31,6 +32,9 @@ def as_run(model: Callable[..., Any], **options: Any) -> Run:
     return run
 
 
-def load_compiled(backend: str, options: dict[str, Any] | None, name: Path, threads: int) -> Run:
+def load_compiled(backend: str, settings: dict[str, Any], name: Path, threads: int) -> Run:
     torch.set_num_threads(threads)
-    return as_run(torch.compile(load(name.name), backend=backend, options=options, fullgraph=True))
+    # PyTorch reads `freezing` while it traces, which is before `torch.compile`'s own options apply.
+    for setting, value in settings.items():
+        setattr(config, setting, value)
+    return as_run(torch.compile(load(name.name), backend=backend, fullgraph=True))

@@ -9,6 +9,7 @@ import json
 import sys
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from statistics import median
 
 from benchmarks import engines, models, peak, worker
@@ -39,9 +40,27 @@ class Result:
 _ROW = "{:24}{:>8}  {:22}{:>9}{:>24}{:>9}{:>12}"
 
 
+def heading(first_engine: str) -> str:
+    return _ROW.format("workload", "threads", "engine", "ms", f"time / {first_engine}'s", "of peak", "difference")
+
+
 def compare(workload: str, threads: int, engine_names: list[str], rounds: int, seconds: float) -> list[Result]:
     path, inputs = models.path(workload), models.WORKLOADS[workload].inputs()
     setups = {engine: engines.setups(engine, path) for engine in engine_names}
+    return race(workload, setups, path, inputs, threads, rounds, seconds, peak.flops_of(path, inputs))
+
+
+def race(
+    workload: str,
+    setups: dict[str, dict[str, engines.Load]],
+    path: Path,
+    inputs: engines.Arrays,
+    threads: int,
+    rounds: int,
+    seconds: float,
+    flops: float,
+) -> list[Result]:
+    """Each engine at the fastest of its setups, against the first engine."""
     outputs, timers, peaks = {}, {}, []
     with ExitStack() as workers:
         for loaders in setups.values():
@@ -55,9 +74,9 @@ def compare(workload: str, threads: int, engine_names: list[str], rounds: int, s
             order.append(order.pop(0))
             peaks.append(peak.flops_per_second(threads))
 
-    best = {engine: min(setups[engine], key=lambda setup: median(times[setup])) for engine in engine_names}
-    least_milliseconds = 1000 * peak.flops_of(path, inputs) / max(peaks)
-    baseline = times[best[engine_names[0]]]
+    best = {engine: min(setups[engine], key=lambda setup: median(times[setup])) for engine in setups}
+    least_milliseconds = 1000 * flops / max(peaks)
+    baseline = times[next(iter(best.values()))]
     return [
         Result(
             workload,
@@ -92,11 +111,7 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> None:
     arguments = parse_arguments()
     if not arguments.json:
-        print(
-            _ROW.format(
-                "workload", "threads", "engine", "ms", f"time / {arguments.engines[0]}'s", "of peak", "difference"
-            )
-        )
+        print(heading(arguments.engines[0]))
     results: list[Result] = []
     for workload in arguments.workloads or models.STANDARD_WORKLOADS:
         for threads in arguments.threads:
