@@ -2,7 +2,9 @@
 
 import ctypes
 import os
+import sys
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -60,9 +62,9 @@ class Library:
         self._tracker.detach()
         self._jit.detach()
 
-    def __del__(self) -> None:
-        # The tracker belongs to the JIT, so it has to go first.
-        if hasattr(self, "_tracker"):
+    def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        # The tracker belongs to the JIT, so it has to go first. At exit, llvmlite may be gone already.
+        if hasattr(self, "_tracker") and not is_exiting():
             self._tracker.close()
 
 
