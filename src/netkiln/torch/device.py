@@ -4,14 +4,16 @@ import ctypes
 import functools
 import threading
 from collections.abc import Callable
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
+from torch.multiprocessing.reductions import reduce_storage
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 from netkiln.base.errors import InputError
-from netkiln.torch import device_module, dispatch, memory, random
+from netkiln.torch import device_module, dispatch, fused, memory, random  # noqa: F401  (`fused` adds its operators)
 from netkiln.torch.tensors import own_device
 
 _UNNAMED = "privateuseone"
@@ -28,6 +30,7 @@ def register(name: str, cpu_fallback: bool) -> None:
             _setup_privateuseone_for_python_backend(name, device_module, device_guard=_Guard())
             dispatch.install()
             _patch_storages(name)
+            _patch_accelerator()
             torch.autograd._engine_run_backward = _on_this_thread(torch.autograd._engine_run_backward)  # type: ignore
             random.STATE.reset(torch.initial_seed())
             _name = name
@@ -73,7 +76,7 @@ def _on_this_thread(run_backward: Callable[..., Any]) -> Callable[..., Any]:
 
 def _patch_storages(name: str) -> None:
     """PyTorch would call the device's allocator, which it does not have."""
-    create, resize = UntypedStorage.__new__, UntypedStorage.resize_
+    create, resize, create_like = UntypedStorage.__new__, UntypedStorage.resize_, UntypedStorage.new
 
     def new(cls: type, *args: Any, **kwargs: Any) -> Any:
         device = kwargs.get("device")
@@ -91,5 +94,28 @@ def _patch_storages(name: str) -> None:
         memory.resize_storage(storage, size)
         return storage
 
+    def new_like(storage: UntypedStorage) -> Any:
+        return memory.new_storage(0, storage.device) if storage.device.type == name else create_like(storage)
+
+    UntypedStorage.new = new_like  # type: ignore
     UntypedStorage.__new__ = staticmethod(new)  # type: ignore
     UntypedStorage.resize_ = resize_  # type: ignore
+
+
+def _patch_accelerator() -> None:
+    """`torch.accelerator` asks for streams and an allocator, and `torch.multiprocessing` for shared memory."""
+    torch._C._accelerator_synchronizeDevice = device_module.synchronize  # type: ignore[assignment]
+    torch._C._accelerator_isAllocatorInitialized = lambda: False
+    ForkingPickler.register(UntypedStorage, _send_storage)
+
+
+def _send_storage(storage: UntypedStorage) -> Any:
+    """Another process gets a copy of what is on the device."""
+    if storage.device != own_device():
+        return reduce_storage(storage)  # type: ignore[no-untyped-call]
+    return _receive_storage, (storage.cpu(), storage.device.type)  # type: ignore[no-untyped-call]
+
+
+def _receive_storage(copy: UntypedStorage, name: str) -> Any:
+    register(name, dispatch.falls_back)
+    return copy.to(device=own_device())

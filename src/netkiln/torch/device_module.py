@@ -1,18 +1,23 @@
 """`torch.kiln`: what PyTorch and its users ask of a device. There is one, and its work is done when a call returns."""
 
 import secrets
+import time
 from contextlib import AbstractContextManager, nullcontext
 from typing import TypeAlias
 
 import torch
 from torch import Tensor
+from torch.cpu import Stream, current_stream, stream
 
 from netkiln.torch import random
 from netkiln.torch.memory import empty_cache
 from netkiln.torch.tensors import own_device
 
 __all__ = [
+    "Event",
+    "Stream",
     "current_device",
+    "current_stream",
     "device",
     "device_count",
     "empty_cache",
@@ -21,12 +26,14 @@ __all__ = [
     "get_rng_state",
     "initial_seed",
     "is_available",
+    "is_bf16_supported",
     "is_initialized",
     "manual_seed",
     "manual_seed_all",
     "seed",
     "set_device",
     "set_rng_state",
+    "stream",
     "synchronize",
 ]
 
@@ -37,7 +44,21 @@ def is_available() -> bool:
     return True
 
 
-is_initialized = is_available
+is_initialized = is_bf16_supported = is_available
+
+
+class Event(torch.cpu.Event):
+    def __init__(self, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False) -> None:
+        self._seconds: float | None = None
+
+    def record(self, stream: object = None) -> None:
+        self._seconds = time.perf_counter()
+
+    def elapsed_time(self, end_event: "Event") -> float:
+        """In milliseconds."""
+        if self._seconds is None or end_event._seconds is None:
+            raise RuntimeError("Both events must be recorded before calculating elapsed time.")
+        return 1000 * (end_event._seconds - self._seconds)
 
 
 def device_count() -> int:

@@ -12,7 +12,7 @@ from torch.library import Library, fallthrough_kernel
 from netkiln.frontends.aten.decompositions import decompositions
 from netkiln.frontends.aten.errors import Missing
 from netkiln.frontends.aten.registry import functional_of, overloads_of, supported
-from netkiln.torch import copies, tensors
+from netkiln.torch import copies, scaling, tensors
 from netkiln.torch.fallback import run_on_cpu
 from netkiln.torch.operators import Operator, is_available
 from netkiln.torch.tensors import aten
@@ -90,12 +90,14 @@ def _batch_norm(x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, tra
 
 def install() -> None:
     kernels = {op: _kernel(op) for op in _computed() if is_available(op)}
-    kernels |= tensors.KERNELS
+    kernels |= tensors.KERNELS | scaling.KERNELS
     kernels[aten._copy_from.default] = copies.copy_from
     kernels[aten._to_copy.default] = copies.to_copy
     kernels[aten.native_batch_norm.default] = _batch_norm
     for op, kernel in kernels.items():
         _library(op.namespace).impl(op, kernel, _KEY)
+    # The device reads any memory equally well, so loaders that pin theirs need only a copy.
+    _library("aten").impl("_pin_memory", lambda x, device=None: x.clone(), "CPU")
     for key in ("Conjugate", "Negative"):  # their own fallbacks copy, and would never end
         _library("aten").impl("_copy_from", fallthrough_kernel, key)
     _library("_").fallback(_run, _KEY)

@@ -1,5 +1,6 @@
 """The device's random state: a seed, and the number of kernels that have drawn since it was set."""
 
+import os
 import secrets
 import struct
 import threading
@@ -12,8 +13,12 @@ _FORMAT = struct.Struct("<QQ")
 
 class RandomState:
     def __init__(self) -> None:
-        self._lock = threading.Lock()
         self.seed, self._draws = secrets.randbits(63), 0
+        self._renew_lock()
+        os.register_at_fork(after_in_child=self._renew_lock)  # another thread may have held it
+
+    def _renew_lock(self) -> None:
+        self._lock = threading.Lock()
 
     def reset(self, seed: int, draws: int = 0) -> None:
         with self._lock:

@@ -3,7 +3,7 @@
 import ctypes
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -27,6 +27,14 @@ from netkiln.torch.memory import (
 Blank: TypeAlias = Callable[[], tuple[Tensor, int]]
 
 aten = torch.ops.aten
+_MOST_BLANKS = 4096
+_NUMBERS: dict[torch.dtype, Any] = {
+    torch.float32: ctypes.c_float,
+    torch.float64: ctypes.c_double,
+    torch.int32: ctypes.c_int32,
+    torch.int64: ctypes.c_int64,
+    torch.bool: ctypes.c_bool,
+}
 _without_storage = torch._C._acc.create_empty_tensor
 
 
@@ -83,16 +91,39 @@ def _check_sizes(size: Sequence[int], stride: Sequence[int]) -> None:
         raise RuntimeError(f"Storage size calculation overflowed with sizes={list(size)}")
 
 
-def empty_strided(size: Sequence[int], stride: Sequence[int], **options: Any) -> Tensor:
-    _check_sizes(size, stride)
+@lru_cache(_MOST_BLANKS)
+def _checked_blank(size: Ints, layout: Ints | torch.memory_format | None, dtype: torch.dtype, device: Any) -> Blank:
+    strides = layout if isinstance(layout, tuple) else _strides_for(size, layout)
+    _check_sizes(size, strides)
+    return blank(size, strides, dtype, own_device(device))
+
+
+def empty(size: Sequence[int], stride: Sequence[int] | None = None, **options: Any) -> Tensor:
     if options.get("pin_memory"):
         raise RuntimeError("Only dense CPU tensors can be pinned")
+    layout = options.get("memory_format") if stride is None else tuple(stride)
     dtype = options.get("dtype") or torch.get_default_dtype()
-    return blank(tuple(size), tuple(stride), dtype, own_device(options.get("device")))()[0]
+    return _checked_blank(tuple(size), layout, dtype, options.get("device"))()[0]
 
 
-def empty(size: Sequence[int], *, memory_format: torch.memory_format | None = None, **options: Any) -> Tensor:
-    return empty_strided(size, _strides_for(size, memory_format), **options)
+@lru_cache(_MOST_BLANKS)
+def _blank_like(shape: Ints, strides: Ints, dtype: torch.dtype, memory_format: Any) -> tuple[Blank, bool]:
+    """Also tells whether the elements lie in the same places."""
+    like = torch.empty_strided(shape, strides, device="meta")
+    own = torch.empty_like(like, memory_format=memory_format or torch.preserve_format).stride()
+    return blank(tuple(shape), own, dtype, own_device()), own == strides
+
+
+def clone(x: Tensor, *, memory_format: torch.memory_format | None = None) -> Tensor:
+    make, lies_alike = _blank_like(x.shape, x.stride(), x.dtype, memory_format)
+    copy, address = make()
+    if x.is_neg() or x.is_conj():
+        copy.copy_(x)
+    elif lies_alike:
+        ctypes.memmove(address, checked_address(x), x.nbytes)
+    else:
+        copy_bits(x, copy)
+    return copy
 
 
 def set_storage(x: Tensor, storage: UntypedStorage, offset: int, size: Sequence[int], stride: Ints = ()) -> Tensor:
@@ -135,6 +166,8 @@ def copy_bits(source: Tensor, target: Tensor) -> None:
 def item(x: Tensor) -> Any:
     if x.numel() != 1:
         raise RuntimeError(f"a Tensor with {x.numel()} elements cannot be converted to Scalar")
+    if number := _NUMBERS.get(x.dtype):
+        return number.from_address(checked_address(x)).value
     return host_view(x).item()
 
 
@@ -146,10 +179,12 @@ _METADATA = (
 KERNELS: dict[Any, Callable[..., Any]] = {
     **{op: _on_cpu(op) for op in _METADATA},
     aten.empty.memory_format: empty,
-    aten.empty_strided.default: empty_strided,
+    aten.empty_strided.default: empty,
+    aten.clone.default: clone,
     aten.resize_.default: resize_,
     aten.set_.source_Storage_storage_offset: set_storage,
     aten.set_.default: lambda x: set_storage(x, new_storage(0, x.device), 0, [0]),
+    aten._lazy_clone.default: clone,  # a write would need an allocator for the copy
     aten._local_scalar_dense.default: item,
     aten.record_stream.default: lambda x, stream: None,
     # With this, `module.to` keeps each parameter's object, and so weights that are tied.
