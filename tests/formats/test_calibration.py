@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -20,16 +21,18 @@ EXAMPLE = Calibration(
         "attention": Layer("", kept_in_float="it has no constant weights"),
     },
 )
+WITH_HEADROOM = replace(EXAMPLE, layers={**EXAMPLE.layers, "head": replace(EXAMPLE.layers["head"], headroom=True)})
 
 
 def test_a_file_holds_exactly_what_was_written(tmp_path):
-    calibration.write(EXAMPLE, tmp_path / "c.json")
-    assert calibration.read(tmp_path / "c.json") == EXAMPLE
+    calibration.write(WITH_HEADROOM, tmp_path / "c.json")
+    assert calibration.read(tmp_path / "c.json") == WITH_HEADROOM
     assert '"channel_scales": [1.0,0.5]' in (tmp_path / "c.json").read_text()
 
 
-def test_version_1_still_reads():
+def test_each_version_still_reads():
     assert calibration.read(STORED) == EXAMPLE
+    assert calibration.read(STORED.with_name("version2.calibration.json")) == WITH_HEADROOM
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -41,7 +44,7 @@ def test_a_windows_editor_does_no_harm(tmp_path, encoding):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"version": 1', '"version": 2', "version 2, but this netkiln reads version 1"),
+        ('"version": 1', '"version": 3', "version 3, but this netkiln reads up to 2"),
         ('"netkiln calibration"', '"other"', "is not a calibration file"),
         ('"samples": 100,', '"samples": 100', r"not valid JSON \(line 6"),
         ('"layers"', '"layer"', "'layers' is missing"),

@@ -27,8 +27,8 @@ def extremes(shape, dtype, seed=0):
 
 
 def weights(shape, kind):
-    if kind == "small pairs":
-        return centred(ops.constant(np.clip(extremes(shape, "int8"), -64, 64)), None)
+    if bound := {"small pairs": 64, "small fours": 32}.get(kind):
+        return centred(ops.constant(np.clip(extremes(shape, "int8"), -bound, bound)), None)
     return centred(ops.constant(extremes(shape, kind)), ops.constant(3, kind) if kind == "uint8" else None)
 
 
@@ -39,6 +39,7 @@ def products(dtype):
     for kind in ("int8", "uint8", "small pairs"):
         results.append(centred(x, row_zeros) @ weights([67, 21], kind))
         results.append(ops.conv(centred(picture, zero), weights([18, 16, 3, 3], kind), pads=[(1, 1), (2, 0)]))
+    results.append(ops.conv(centred(picture, zero), weights([18, 16, 3, 5], "small fours")))
     results.append(ops.conv(centred(picture[:, :3], zero), weights([8, 3, 3, 3], "small pairs"), pads=[(1, 1)] * 2))
     results.append(ops.conv(centred(picture, zero), weights([16, 1, 3, 3], "int8"), pads=[(1, 1)] * 2, groups=16))
     results.append(ops.conv(centred(picture, None), weights([6, 8, 1, 2], "int8"), groups=2))
@@ -89,6 +90,16 @@ def test_each_target_uses_its_best_exact_instruction(target, kind, instruction):
     assembly = Build(graph_of(x @ weights([256, 256], kind)), resolve(target)).module.assembly()
     assert len(re.findall(instruction, assembly)) >= 32
     assert ("vpmaddubsw" in assembly) == (kind == "small pairs")
+
+
+@pytest.mark.parametrize(("largest", "merged"), [(32, 2), (33, 1)])
+def test_two_steps_share_a_16_bit_sum_only_if_it_cannot_overflow(largest, merged):
+    x, matrix = ops.placeholder("x", [9, 104], "uint8"), np.full([104, 32], 32, "int8") * np.int8([1, -1] * 16)
+    matrix[69, 4] = largest
+    graph = graph_of(centred(x, None) @ centred(ops.constant(matrix), None))
+    (tile,) = [node.attrs["tile"] for node in Build(graph, resolve("x86-64-v3")).lowered.nodes if "tile" in node.attrs]
+    assert tile.factors.merged == merged
+    check(graph, {"x": np.full([9, 104], 255, "uint8")}, features=resolve(host().name).features)
 
 
 def test_dequantized_operands_are_multiplied_as_integers():

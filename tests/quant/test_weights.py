@@ -31,3 +31,12 @@ def test_weights_round_to_the_nearest_step_and_no_pair_saturates(inputs, groups)
 def test_weights_of_mixed_signs_keep_the_whole_range():
     steps, _ = quantize_weights(site_of(np.reshape([1, -1], (1, 2, 1, 1))), np.ones(2, np.float32))
     assert steps.ravel().tolist() == [127, -127]
+
+
+def test_headroom_keeps_four_weights_from_overflowing():
+    weights = np.random.default_rng(0).uniform(-1, 1, (200, 16, 1, 1))
+    weights[0], weights[1] = 1, -1
+    steps, _ = quantize_weights(site_of(weights), np.ones(16, np.float32), headroom=True)
+    fours = steps.astype(int).reshape(2, 2, 2, 2, 200)
+    largest = np.maximum(fours.clip(min=0).sum((1, 3)), -fours.clip(max=0).sum((1, 3))).max((0, 1))
+    assert 124 <= largest.min() <= largest.max() <= 128

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from netkiln.base.dtypes import FLOAT32, INT8, INT16, INT32, UINT8, Array, DType
+from netkiln.base.dtypes import FLOAT32, INT8, INT16, INT32, UINT8, DType
 from netkiln.compiler.lowered import PACKED_CONV, PACKED_MATMUL
 from netkiln.ir import Node, Value, dim
 from netkiln.ir.rewrite import Replacement, Rewriter
@@ -13,6 +13,7 @@ from netkiln.ops.core import as_array, as_value, constant
 from netkiln.ops.elementwise import add, bitcast, cast
 from netkiln.ops.linear import CONV, MATMUL
 from netkiln.ops.movement import broadcast_to, move_axis, pad, pad_axis, reshape
+from netkiln.ops.quantization import largest_short_sums
 from netkiln.ops.reduction import reduce_sum
 from netkiln.passes.quantized import Quantized, as_quantized
 from netkiln.passes.simplify import FEW_CHANNELS
@@ -93,16 +94,13 @@ def _integer_factors(target: Target, weights: Value) -> Factors | None:
         return Factors(INT16, INT16, 2) if _fits(weights, INT16) else None
     if dot.has_signed_dot(target):
         return Factors(INT8, INT8, 4)
-    known = as_array(weights)
-    if dot.has_vnni(target) or (dot.has_saturating_pairs(target) and known is not None and _pairs_are_small(known)):
+    if dot.has_vnni(target):
         return Factors(UINT8, INT8, 4)
+    if dot.has_saturating_pairs(target) and (known := as_array(weights)) is not None:
+        for merged in (2, 1) if known.shape[-2] % 8 == 0 else (1,):
+            if largest_short_sums(known, merged).max(initial=0) <= 128:
+                return Factors(UINT8, INT8, 4, merged)
     return Factors(INT16, INT8, 2)
-
-
-def _pairs_are_small(weights: Array) -> bool:
-    """Whether no two neighbours along the depth, times any bytes, can sum beyond int16."""
-    first, second = weights[..., 0:-1:2, :], weights[..., 1::2, :]
-    return bool(np.abs(first + second).max(initial=0) <= 128)  # with unlike signs, each product alone is the worst
 
 
 def _pack(target: Target, node: Node, x: Value, weights: Value, factors: Factors, fill: Value) -> Value:

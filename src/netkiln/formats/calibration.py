@@ -16,7 +16,7 @@ from netkiln.base.errors import FileError
 from netkiln.base.files import PathLike, reading, writing
 
 FORMAT = "netkiln calibration"
-VERSION = 1
+VERSION = 2  # version 1 has no headroom
 
 # The dynamic modes find a scale for each row as the model runs; "dynamic-offset" finds a zero point too.
 Mode: TypeAlias = Literal["static", "dynamic", "dynamic-offset"]
@@ -44,6 +44,7 @@ class Layer:
     kept_in_float: str = ""  # the reason, if it is
     activation: Activation | None = None  # a table has none
     bias_correction: tuple[float, ...] = ()
+    headroom: bool = False  # whether any four weights that x86 sums in 16 bits are kept from overflowing, not just two
 
 
 @dataclass(frozen=True)
@@ -78,18 +79,18 @@ def read(path: PathLike) -> Calibration:
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise FileError(f"'{path}' is not a calibration file. 'netkiln quantize' writes one.")
     try:
-        if (version := _field(document, "version", int)) != VERSION:
+        if (version := _field(document, "version", int)) not in range(1, VERSION + 1):
             raise FileError(
-                f"'{path}' is a calibration file of version {version}, but this netkiln reads version {VERSION}. "
+                f"'{path}' is a calibration file of version {version}, but this netkiln reads up to {VERSION}. "
                 "Upgrade netkiln, or quantize again."
             )
-        layers = {name: _layer(name, entry) for name, entry in _field(document, "layers", dict).items()}
+        layers = {name: _layer(name, entry, version) for name, entry in _field(document, "layers", dict).items()}
         return Calibration(_field(document, "method", str), _field(document, "samples", int), layers)
     except ValueError as error:
         raise FileError(f"the calibration file '{path}' is damaged: {error}") from None
 
 
-def _layer(name: str, entry: Any) -> Layer:
+def _layer(name: str, entry: Any, version: int) -> Layer:
     try:
         return Layer(
             _field(entry, "fingerprint", str),
@@ -97,6 +98,7 @@ def _layer(name: str, entry: Any) -> Layer:
             _field(entry, "kept_in_float", str),
             None if entry.get("activation") is None else _activation(entry["activation"]),
             _numbers(entry, "bias_correction", -_LARGEST),
+            version >= 2 and _field(entry, "headroom", bool),
         )
     except ValueError as error:
         raise ValueError(f"in layer '{name}', {error}") from None

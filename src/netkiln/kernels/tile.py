@@ -29,6 +29,7 @@ class Factors:
     left: DType
     right: DType
     group: int = 1
+    merged: int = 1  # how many steps may be summed in 16 bits, which spares widening each
 
     @property
     def sums(self) -> DType:
@@ -46,7 +47,7 @@ class Factors:
         """For a value of the left, and for what a step computes on the way if it is not one instruction."""
         if is_float(self.left) or has_signed_dot(target) or (self.group == 4 and has_vnni(target)):
             return 1
-        return 3 if self.group == 4 else 2
+        return 2 + self.merged if self.group == 4 else 2
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,9 @@ class Tile:
         dtype, lanes = factors.sums, target.lanes(factors.sums)
 
         def with_vectors(vectors: int) -> Tile:
-            free = target.registers - vectors - factors.spare_registers(target)  # beside a row of the panel
+            free = (
+                target.registers - vectors * factors.merged - factors.spare_registers(target)
+            )  # beside a row of the panel
             most = min(free // (vectors + _multiplies_by_lane(target, dtype)), _MOST_ROWS, max(dim.bounds(rows)[1], 1))
             return Tile(factors, int(most), vectors, lanes)
 
@@ -151,19 +154,26 @@ class Totals:
                 self.add_steps(starts, panel, step, 1)
 
     def add_steps(self, starts: list[Pointer], panel: Pointer, first: Expr, count: int) -> None:
-        tile, (left, group) = self.tile, (self.tile.factors.left, self.tile.factors.group)
+        tile = self.tile
         by_lane = count == UNROLL and _multiplies_by_lane(self.k.target, tile.dtype)
         loaded = [(start + first).load(UNROLL) for start in starts if by_lane]
-        for step in range(count):
-            line, width = panel + (first + step) * (tile.columns * group), tile.lanes * group
-            weights = [(line + column * width).load(width) for column in range(tile.vectors)]
-            weights = [cast(each, left) if each.dtype.itemsize < left.itemsize else each for each in weights]
+        for step in range(0, count, tile.factors.merged):
+            steps = [first + each for each in range(step, min(step + tile.factors.merged, count))]
+            columns = [[self._weights(panel, each, vector) for each in steps] for vector in range(tile.vectors)]
             for row, totals in enumerate(self.rows):
-                value = loaded[row].shuffle([step] * UNROLL) if by_lane else self._spread(starts[row], first + step)
-                for weight, total in zip(weights, totals, strict=True):
-                    total.value = (
-                        multiply_add(value, weight, total.value) if group == 1 else add_dot(total.value, value, weight)
-                    )
+                values = (
+                    [loaded[row].shuffle([step] * UNROLL)] if by_lane else [self._spread(starts[row], n) for n in steps]
+                )
+                for weights, total in zip(columns, totals, strict=True):
+                    if tile.factors.group == 1:
+                        total.value = multiply_add(values[0], weights[0], total.value)
+                    else:
+                        total.value = add_dot(total.value, *zip(values, weights, strict=True))
+
+    def _weights(self, panel: Pointer, step: Expr, vector: int) -> Expr:
+        tile, factors = self.tile, self.tile.factors
+        weights = (panel + (step * tile.columns + vector * tile.lanes) * factors.group).load(tile.lanes * factors.group)
+        return cast(weights, factors.left) if factors.right.itemsize < factors.left.itemsize else weights
 
     def _spread(self, row: Pointer, step: Expr) -> Expr:
         """A row's part of a step, repeated for each lane."""

@@ -53,11 +53,13 @@ def regrouped(x: Expr, dtype: DType) -> Expr:
     return Expr(x.k, x.builder.bitcast(x.value, llvm_type(dtype, lanes)), dtype, lanes)
 
 
-def add_dot(sums: Expr, a: Expr, b: Expr) -> Expr:
-    """Adds to each lane of `sums` the products of its own 32 bits of `a` and `b`: two 16-bit numbers or four bytes.
+def add_dot(sums: Expr, *steps: tuple[Expr, Expr]) -> Expr:
+    """Adds to each lane of `sums` the products of its own 32 bits of each step: two 16-bit numbers or four bytes.
 
-    Where `has_saturating_pairs`, the caller must know that no sum of two neighbouring byte products leaves int16.
+    Where `has_saturating_pairs`, the caller must know that no sum of two neighbouring byte products leaves int16,
+    even when it is summed over the steps. Elsewhere there is one step.
     """
+    a, b = steps[0]
     k, lanes, types = sums.k, sums.lanes, (a.dtype, b.dtype)
 
     def call(name: str, dtype: DType, *operands: Expr) -> Expr:
@@ -78,6 +80,8 @@ def add_dot(sums: Expr, a: Expr, b: Expr) -> Expr:
             return call(f"x86.avx512.vpdpbusd.{32 * lanes}", INT32, sums, a, b)
         if types == (UINT8, INT8) and has_saturating_pairs(k.target):
             of_bytes = {4: "x86.ssse3.pmadd.ub.sw.128", 8: f"{prefix}.pmadd.ub.sw", 16: f"{prefix}.pmaddubs.w.512"}
-            return sums + call(of_shorts, INT32, call(of_bytes[lanes], INT16, a, b), k.constant(1, INT16, 2 * lanes))
+            shorts = reduce(operator.add, [call(of_bytes[lanes], INT16, *step) for step in steps])
+            return sums + call(of_shorts, INT32, shorts, k.constant(1, INT16, 2 * lanes))
+    sums = add_dot(sums, *steps[1:]) if steps[1:] else sums
     products, group = cast(a, sums.dtype) * cast(b, sums.dtype), a.lanes // lanes
     return reduce(operator.add, [products.shuffle(range(first, a.lanes, group)) for first in range(group)], sums)

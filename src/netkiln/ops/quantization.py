@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from netkiln.base import dtypes
-from netkiln.base.dtypes import FLOAT32, INT32, UINT8, DType
+from netkiln.base.dtypes import FLOAT32, INT32, UINT8, Array, DType
 from netkiln.base.errors import ModelError
 from netkiln.ir import Shape, Value, dim
 from netkiln.ops.core import normalize_axis, with_size
@@ -69,3 +71,16 @@ def quantize_dynamically(x: Value) -> tuple[Value, Value, Value]:
     scale = where(equal(low, high), 1, (high - low) / 255)
     zero_point = store(-low / scale, None, UINT8)
     return quantize(x, scale, zero_point, UINT8), scale, zero_point
+
+
+def largest_short_sums(weights: Array, steps: int) -> Array:
+    """For each column, the most that weights of one sign add up to within one of x86's 16-bit sums of byte products.
+
+    Such a sum takes two neighbours along the depth from each of `steps` runs of four. Up to 128, none can overflow.
+    """
+    *batch, depth, columns = weights.shape
+    if spare := -depth % (4 * steps):
+        weights = np.pad(weights, [*[(0, 0)] * len(batch), (0, spare), (0, 0)])
+    runs = weights.reshape(weights.size // max(4 * steps * columns, 1), steps, 2, 2, columns)
+    terms = [runs[:, step, :, neighbour] for step in range(steps) for neighbour in (0, 1)]
+    return np.asarray((abs(sum(terms)) + sum(map(abs, terms))).max((0, 1), initial=0) / 2)

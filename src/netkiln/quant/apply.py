@@ -138,7 +138,7 @@ class _Converter:
         activation = layer.activation
         assert activation is not None
         channel_scales = np.array(activation.channel_scales or [1] * site.input_channels, FLOAT32)
-        steps, scales = quantize_weights(site, channel_scales)
+        steps, scales = quantize_weights(site, channel_scales, layer.headroom)
         weights = ops.cast(ops.reshape(ops.constant(steps), site.operand.shape), INT32)
         stored = self.quantized(site.source, activation)
         sums = ops.cast(make_node(site.node.op, [stored.centred(), weights], site.node.attrs).output, FLOAT32)

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
 from netkiln.base.dtypes import Array
-from netkiln.base.lazy import cached_property
 from netkiln.formats.calibration import Activation, Layer, Mode, rounded
 from netkiln.quant.sites import Site
 from netkiln.quant.statistics import Histogram, Moments
@@ -17,6 +17,7 @@ MOST_LAYER_ERROR = 0.15
 _MOST_TABLE_ERROR = 0.02
 _NEGLIGIBLE_ERROR = 0.01
 _WORTH_THE_TIME = 1.25  # a slower mode must divide the error by this much
+_WORTH_THE_HEADROOM = 1.2  # and so must finer weights
 
 
 class _Rounding(NamedTuple):
@@ -39,6 +40,7 @@ class Source:
         modes: list[Mode] = ["static"] if self._is_convolved else ["static", "dynamic", "dynamic-offset"]
         self._noise = {mode: np.zeros(len(channel_scales)) for mode in modes}
         self._tried_rows = 0
+        self._rounding = cache(self._round)
 
     def observe(self, rows: Array) -> None:
         self.moments.add(rows)
@@ -66,11 +68,12 @@ class Source:
             activation = replace(activation, scale=self.scale, zero_point=self.zero_point, replaces_float=replaces)
         layers = {}
         for site in self.sites:
-            error = self._error(site, mode)
+            allowed = min(max(self._error(site, mode) * _WORTH_THE_HEADROOM, _NEGLIGIBLE_ERROR), MOST_LAYER_ERROR)
+            may_have = not cautious and site.weights.shape[1] % 8 == 0
+            headroom = may_have and self._error(site, mode, headroom=True) <= allowed
+            error, correction = self._error(site, mode, headroom), self._rounding(site, headroom).bias_correction
             reason = _excess(error, MOST_LAYER_ERROR)
-            layers[site.name] = Layer(
-                site.fingerprint, error, reason, activation, self._roundings[site].bias_correction
-            )
+            layers[site.name] = Layer(site.fingerprint, error, reason, activation, correction, headroom)
         return layers
 
     @property
@@ -85,18 +88,14 @@ class Source:
             return np.maximum(high, -low) / 127, 128
         return (high - low) / 255, np.rint(low * (-255 / (high - low)))
 
-    def _error(self, site: Site, mode: Mode) -> float:
+    def _error(self, site: Site, mode: Mode, headroom: bool = False) -> float:
         """Takes the channels to be independent, which spares multiplying by the weights."""
-        rounding, variances = self._roundings[site], self.moments.variances
+        rounding, variances = self._rounding(site, headroom), self.moments.variances
         noise = self._noise[mode] / max(self._tried_rows, 1) @ rounding.gains + variances @ rounding.noise
         return _ratio(noise, variances @ rounding.gains)
 
-    @cached_property
-    def _roundings(self) -> dict[Site, _Rounding]:
-        return {site: self._round(site) for site in self.sites}
-
-    def _round(self, site: Site) -> _Rounding:
-        steps, scales = quantize_weights(site, self.channel_scales)
+    def _round(self, site: Site, headroom: bool) -> _Rounding:
+        steps, scales = quantize_weights(site, self.channel_scales, headroom)
         lost = site.weights - steps * scales / site.along_inputs(self.channel_scales)
         correction = np.einsum("tigo,gi->go", lost, self.moments.means.astype(np.float32).reshape(site.groups, -1))
         gains, noise = site.sum_by_input(np.square(site.weights)), site.sum_by_input(np.square(lost))
