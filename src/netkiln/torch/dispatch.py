@@ -88,6 +88,11 @@ def _batch_norm(x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, tra
     return _run(op, x, weight, bias, mean, variance, training, *rest)
 
 
+def _tensor_split(x: Tensor, places: Tensor, dim: int = 0) -> Any:
+    """PyTorch's definition reads `places` itself, and so wants them on the CPU."""
+    return aten.tensor_split.tensor_indices_or_sections.decompose(x, places.cpu(), dim)
+
+
 def install() -> None:
     kernels = {op: _kernel(op) for op in _computed() if is_available(op)}
     kernels |= tensors.KERNELS | scaling.KERNELS
@@ -98,6 +103,8 @@ def install() -> None:
         _library(op.namespace).impl(op, kernel, _KEY)
     # The device reads any memory equally well, so loaders that pin theirs need only a copy.
     _library("aten").impl("_pin_memory", lambda x, device=None: x.clone(), "CPU")
+    for key in (_KEY, f"Autograd{_KEY}"):
+        _library("aten").impl("tensor_split.tensor_indices_or_sections", _tensor_split, key)
     for key in ("Conjugate", "Negative"):  # their own fallbacks copy, and would never end
         _library("aten").impl("_copy_from", fallthrough_kernel, key)
     _library("_").fallback(_run, _KEY)

@@ -89,9 +89,9 @@ class Operator:
     def _write(self, *args: Any, **kwargs: Any) -> Any:
         targets = [args[position] for position in self._updated]
         if self._outs:
-            targets += [kwargs.pop(name) for name in self._outs]
+            targets[:0] = [kwargs.pop(name) for name in self._outs]  # the functional overload gives these first
             if self._takes_dtype:
-                kwargs["dtype"] = targets[-1].dtype
+                kwargs["dtype"] = targets[0].dtype
         if self._decomposition:
             self._check_targets(targets)
             results = tree_leaves(self._decompose(args, kwargs, targets))
@@ -110,7 +110,7 @@ class Operator:
             results = _run(plan, addresses, kwargs)
         first = len(results) - len(targets)
         for position, (target, result) in enumerate(zip(targets, results[first:], strict=True)):
-            self._fit(result, target, may_resize=position >= len(self._updated))
+            self._fit(result, target, may_resize=position < len(self._outs))
         check_overlap(self._functional, args, targets)
         for target, result in zip(targets, results[first:], strict=True):
             copy_bits(result.to(target.dtype), target)

@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 from netkiln import ops
 from netkiln.base import dtypes
-from netkiln.frontends.aten.arguments import provided, require
+from netkiln.frontends.aten.arguments import flat, provided, require
 from netkiln.frontends.aten.dtypes import computing, tensor_of
 from netkiln.frontends.aten.errors import Missing
+from netkiln.frontends.aten.operators.reductions import renorm
 from netkiln.frontends.aten.registry import aten_op
 from netkiln.ir import Size, Value
 from netkiln.ops.indexing import along_axis
@@ -32,6 +33,12 @@ def embedding(
 ) -> Value:
     require(table.rank == 2, "'weight' must be 2-D")
     return ops.take(table, _rows(indices), 0)
+
+
+@aten_op("embedding_renorm")
+def embedding_renorm(table: Value, indices: Value, limit: float, order: float) -> Value:
+    rows = flat(indices)
+    return ops.scatter(table, [_rows(rows)], renorm(embedding(table, rows), order, 0, limit))
 
 
 @aten_op("embedding_dense_backward")
