@@ -76,8 +76,12 @@ class Reduce:
         along = best_vector_index(kept, formulas, lanes)
         if vector_cost(reduced[-1], formulas[:1], lanes) < vector_cost(along, formulas[:1], lanes):
             return Reduce(Grid.over(kept, kept[-1], 1, piece=1), reduced, lanes, combine, dtype, *formulas)
-        piece = 4096 if dim.bounds(count_of(reduced))[1] < 32 else 8 * lanes
-        return Reduce(Grid.over(kept, along, lanes, piece), reduced, 1, combine, dtype, *formulas)
+        if dim.bounds(count_of(reduced))[1] < 32:
+            return Reduce(Grid.over(kept, along, lanes, 4096), reduced, 1, combine, dtype, *formulas)
+        # Several vectors at once use whole cache lines, and hide the latency of each step.
+        is_wide = lanes > 1 and along.extent % (4 * lanes) == 0 and not formulas[0].scattered_accesses(along)
+        width = min(each.widest_vector(along, lanes, 4 * lanes) for each in formulas) if is_wide else lanes
+        return Reduce(Grid.over(kept, along, width, 8 * lanes), reduced, 1, combine, dtype, *formulas)
 
     @property
     def units(self) -> Size:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from netkiln.base import dtypes
 from netkiln.base.errors import ModelError
 from netkiln.ir import Value, dim
-from netkiln.ops.core import Axes, normalize_axes
+from netkiln.ops.core import Axes, as_array, normalize_axes
 from netkiln.ops.dynamic import checked
 from netkiln.ops.elementwise import cast, exp, log
 from netkiln.ops.linear import pool, window
@@ -42,7 +42,10 @@ def _scale_channels(x: Value, scale: Value, bias: Value) -> Value:
 @widening
 def instance_norm(x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5) -> Value:
     x = with_channels_of(x, scale, bias)
-    return _scale_channels(standardize(x, axes=tuple(range(2, x.rank)), epsilon=epsilon), scale, bias)
+    standardized = standardize(x, axes=tuple(range(2, x.rank)), epsilon=epsilon)
+    # Exporters spell group normalization with ones and zeros here.
+    is_plain = all((known := as_array(each)) is not None and (known == n).all() for each, n in ((scale, 1), (bias, 0)))
+    return standardized if is_plain else _scale_channels(standardized, scale, bias)
 
 
 def split_groups(x: Value, groups: int) -> Value:

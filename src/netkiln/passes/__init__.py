@@ -7,6 +7,7 @@ from netkiln.passes.fold import capture_constants, fold_constants, merge_duplica
 from netkiln.passes.layout import sink_transposes
 from netkiln.passes.quantized import has_bytes, multiply_as_integers
 from netkiln.passes.recognise import recognise_composites
+from netkiln.passes.regrouping import sink_through_reshapes
 from netkiln.passes.simplify import simplify
 
 CLEAN_UP = (fold_constants, capture_constants, simplify, merge_duplicates)
@@ -15,5 +16,5 @@ CLEAN_UP = (fold_constants, capture_constants, simplify, merge_duplicates)
 def optimise(graph: Graph) -> Graph:
     graph = rewrite(graph, multiply_as_integers) if has_bytes(graph) else graph
     graph = rewrite(graph, *CLEAN_UP, recognise_composites)
-    graph = rewrite(graph, *CLEAN_UP, sink_transposes)
+    graph = rewrite(graph, *CLEAN_UP, sink_transposes, sink_through_reshapes)
     return rewrite(graph, *CLEAN_UP, fold_into_weights)

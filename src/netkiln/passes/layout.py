@@ -12,10 +12,12 @@ from netkiln.ops import nn
 from netkiln.ops.core import Axes, as_array, make_node
 from netkiln.ops.elementwise import Elementwise
 from netkiln.ops.indexing import GATHER
-from netkiln.ops.movement import CLAMPED_SLICE, CONCAT, PAD, SLICE, TRANSPOSE, reshape, transpose
+from netkiln.ops.linear import CONV
+from netkiln.ops.movement import BROADCAST, CLAMPED_SLICE, CONCAT, PAD, SLICE, TRANSPOSE, reshape, transpose
 from netkiln.ops.reduction import REDUCE, mean_of
 
-_ON_FIRST_INPUT = (PAD, SLICE, CLAMPED_SLICE, GATHER, REDUCE, mean_of, nn.gelu, nn.gelu_tanh, *nn.ROW_COMPOSITES)
+_MOVES = (BROADCAST, PAD, SLICE, CLAMPED_SLICE, GATHER)
+_ON_FIRST_INPUT = (*_MOVES, REDUCE, mean_of, nn.gelu, nn.gelu_tanh, *nn.ROW_COMPOSITES)
 
 
 def sink_transposes(node: Node, rewriter: Rewriter) -> Replacement:
@@ -36,8 +38,8 @@ def sink_transposes(node: Node, rewriter: Rewriter) -> Replacement:
         attrs["axis"] = order[attrs["axis"]]
     if "axes" in attrs:
         attrs["axes"] = tuple(sorted(order[axis] for axis in attrs["axes"]))
-    if "pads" in attrs:
-        attrs["pads"] = tuple(attrs["pads"][axis] for axis in undo)
+    for name in attrs.keys() & {"pads", "shape"}:
+        attrs[name] = tuple(attrs[name][axis] for axis in undo)
     inputs = [*(_untransposed(value, undo) for value in node.inputs[:moved]), *node.inputs[moved:]]
     result = transpose(make_node(node.op, inputs, attrs).output, order)
     return result if result.type == node.output.type else None
@@ -54,10 +56,18 @@ def _majority_order(values: list[Value]) -> Axes | None:
 def _suits(node: Node, order: Axes) -> bool:
     if node.op is GATHER:
         return [index.rank for index in node.inputs[1:]] == [1]
+    if node.op is BROADCAST:
+        return node.output.rank == len(order)
     if node.op in nn.ROW_COMPOSITES:
-        # Their kernels want the last axis. Over several axes they are worth decomposing to keep the layout.
-        return len(node.attrs["axes"]) > 1 or order[node.attrs["axes"][0]] == len(order) - 1
+        # Their kernels want the last axis. Over a picture or a signal they are worth decomposing to keep the layout.
+        axes = node.attrs["axes"]
+        return len(axes) > 1 or order[axes[0]] == len(order) - 1 or _is_convolved(node.inputs[0].node.inputs[0])
     return True
+
+
+def _is_convolved(value: Value, steps: int = 3) -> bool:
+    is_step = steps > 0 and isinstance(value.op, Elementwise)
+    return value.op is CONV or (is_step and any(_is_convolved(each, steps - 1) for each in value.node.inputs))
 
 
 def _untransposed(value: Value, undo: Axes) -> Value:

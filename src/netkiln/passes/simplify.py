@@ -12,7 +12,7 @@ from netkiln.ops import elementwise
 from netkiln.ops.core import as_array
 from netkiln.ops.dynamic import CHECKED
 from netkiln.ops.elementwise import sqrt
-from netkiln.ops.linear import CONV
+from netkiln.ops.linear import CONV, POOL
 from netkiln.ops.movement import BROADCAST, CONCAT, PAD, RESHAPE, TRANSPOSE, broadcast_to, concat, reshape, transpose
 from netkiln.passes.matching import as_scalar, split_constant
 
@@ -98,6 +98,19 @@ def _conv(result: Value, x: Value, weights: Value) -> Value | None:
     return CONV(source, weights, window=merged, groups=result.node.attrs["groups"])
 
 
+def _pool(result: Value, x: Value) -> Value | None:
+    """Drops the last taps if they never leave the padding, as when a window is larger than its picture."""
+    window, kernel, pads = result.node.attrs["window"], [], []
+    axes = zip(x.shape[1:-1], window.kernel, window.dilations, window.pads, strict=True)
+    for size, taps, dilation, (before, after) in axes:
+        spare = dim.minimum(taps - dim.maximum(dim.ceil_div(before + size, dilation), 1), after // dilation)
+        idle = max(spare, 0) if isinstance(spare, int) else 0
+        kernel.append(taps - idle)
+        pads.append((before, after - idle * dilation))
+    shorter = window._replace(kernel=tuple(kernel), pads=tuple(pads))
+    return None if shorter == window else POOL(x, combine=result.node.attrs["combine"], window=shorter)
+
+
 FEW_CHANNELS = 16
 
 _RULES: dict[Op, Callable[..., Value | None]] = {
@@ -107,6 +120,7 @@ _RULES: dict[Op, Callable[..., Value | None]] = {
     BROADCAST: _broadcast,
     CONCAT: _concat,
     CONV: _conv,
+    POOL: _pool,
     elementwise.multiply: _multiply,
     elementwise.divide: _divide,
     elementwise.power: _power,
