@@ -105,6 +105,17 @@ WORKLOADS = {
     "vit": Workload("vit", partial(inputs.pictures, 1)),
 }
 STANDARD_WORKLOADS = list(WORKLOADS)
+WORKLOADS |= {
+    "resnet18-x8": Workload("resnet18-batched", partial(inputs.pictures, 8)),
+    "resnet50-x8": Workload("resnet50-batched", partial(inputs.pictures, 8)),
+    "mobilenetv2-x8": Workload("mobilenetv2-batched", partial(inputs.pictures, 8)),
+    "minilm-16-x8": Workload("minilm", partial(inputs.minilm, 8, 16)),
+    "minilm-128-x8": Workload("minilm", partial(inputs.minilm, 8, 128)),
+    "vit-x8": Workload("vit-dynamo", partial(inputs.pictures, 8)),
+    "distilgpt2-decode": Workload("distilgpt2-dynamo", partial(inputs.gpt2, 1, 1, 128)),
+}
+# What `make bench` times, and on how many threads.
+TABLE = [*((name, 2) for name in WORKLOADS), *((name, 1) for name in STANDARD_WORKLOADS)]
 # Every other model can be timed by name, on its first example.
 for _name, _model in MODELS.items():
     WORKLOADS.setdefault(_name, Workload(_name, partial(_model.make_inputs, *_model.example_sizes[0])))

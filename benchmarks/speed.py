@@ -27,21 +27,31 @@ class Result:
     difference: float  # the largest from another engine's outputs
     share_of_peak: float  # the model's multiply-adds, as written, over what the cores could do in the same time
 
-    def __str__(self) -> str:
-        ratio = f"{median(self.ratios):.2f} ({min(self.ratios):.2f} to {max(self.ratios):.2f})"
-        verdict = "" if self.difference <= TOLERANCE else "  DISAGREES"
-        row = (self.workload, self.threads, self.setup, f"{median(self.milliseconds):.2f}", ratio)
-        return (
-            _ROW.format(*row, f"{self.share_of_peak:.0%}" if self.share_of_peak > 0 else "", f"{self.difference:.1e}")
-            + verdict
-        )
+
+_ENGINES = [*engines.ENGINES, "ncnn"]
+_RIVALS = ("onnxruntime", "openvino")
 
 
-_ROW = "{:24}{:>8}  {:22}{:>9}{:>24}{:>9}{:>12}"
+def spread(ratios: list[float]) -> str:
+    return f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
 
 
-def heading(first_engine: str) -> str:
-    return _ROW.format("workload", "threads", "engine", "ms", f"time / {first_engine}'s", "of peak", "difference")
+def lead(results: list[Result]) -> float:
+    """Over the faster of the two peers that run every model."""
+    return min((median(result.ratios) for result in results if result.engine in _RIVALS), default=math.nan)
+
+
+def row(results: list[Result], peers: list[str]) -> str:
+    ours, ratios = results[0], {result.engine: spread(result.ratios) for result in results}
+    share = f"{ours.share_of_peak:.0%}" if ours.share_of_peak > 0 else ""
+    cells = [f"`{ours.workload}`", ours.threads, f"{median(ours.milliseconds):.4g}", share]
+    return " | ".join(map(str, ["", *cells, *(ratios.get(peer, "") for peer in peers), ""])).strip()
+
+
+def cpu_name() -> str:
+    with suppress(OSError, TypeError):
+        return re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[1]
+    return platform.processor()
 
 
 def compare(workload: str, threads: int, engine_names: list[str], rounds: int, seconds: float) -> list[Result]:
@@ -110,20 +120,24 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     arguments = parse_arguments()
-    if not arguments.json:
-        print(heading(arguments.engines[0]))
-    results: list[Result] = []
-    for workload in arguments.workloads or models.STANDARD_WORKLOADS:
-        for threads in arguments.threads:
-            compared = compare(workload, threads, arguments.engines, arguments.rounds, arguments.seconds)
-            results += compared
-            if not arguments.json:
-                print(*compared, sep="\n", flush=True)
+    plan = [(name, count) for name in arguments.workloads for count in arguments.threads or [2]]
+    plan = plan or [(name, count) for name, count in models.TABLE if count in (arguments.threads or [count])]
+    say, (first, *peers) = (lambda *_, **__: None) if arguments.json else print, arguments.engines
+    say(f"{cpu_name()}\n\n| Workload | Threads | {first}, ms | Share of peak |", *(f"{peer} |" for peer in peers))
+    say("|---" * (4 + len(peers)) + "|")
+    table = {}
+    for key in plan:
+        table[key] = compare(*key, arguments.engines, arguments.rounds, arguments.seconds)
+        say(row(table[key], peers), flush=True)
+    results = [result for compared in table.values() for result in compared]
+    standard = [lead(table[name, 2]) for name in models.STANDARD_WORKLOADS if (name, 2) in table]
+    if len(standard) == len(models.STANDARD_WORKLOADS):
+        say(f"\nGeometric mean of the first six over their faster peer: {geometric_mean(standard):.2f}")
+    say(f"\nLargest difference between engines: {max(result.difference for result in results):.1e}")
     if arguments.json:
-        rows = [asdict(result) | {"median_ratio": median(result.ratios)} for result in results]
-        print(json.dumps(rows, indent=2))
-    if any(result.difference > TOLERANCE for result in results):
-        sys.exit(f"outputs differ by more than {TOLERANCE} of their largest magnitude")
+        print(json.dumps([asdict(result) | {"median_ratio": median(result.ratios)} for result in results], indent=2))
+    if disagreeing := [f"{result.engine} on {result.workload}" for result in results if result.difference > TOLERANCE]:
+        sys.exit(f"outputs differ by more than {TOLERANCE} of their largest magnitude: {', '.join(disagreeing)}")
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from pathlib import Path
 from benchmarks.engines import Arrays, Load
 
 _WARM_UP_SECONDS = 0.2
-_MIN_RUNS = 5
+_MIN_RUNS = 2
 
 # Set in the worker's process only.
 _run_once: Callable[[], Arrays]
