@@ -83,19 +83,6 @@ def test_a_stream_reads_no_further_than_its_window(server, stub, gate):
     assert [each.error_message for each in responses] == [""] * len(requests)
 
 
-def test_a_client_that_does_not_read_is_cut_off(server, stub):
-    def finished():
-        failures = (server.metric("request_failure", "zeros", f'reason="{why}",') for why in ("CANCELED", "BACKEND"))
-        return server.metric("request_success", "zeros") + sum(failures)
-
-    before = finished()
-    responses = stub.ModelStreamInfer(iter([message("zeros", np.full(80, 2**20, np.int32))]))
-    wait_until(lambda: finished() > before)
-    with pytest.raises(grpc.RpcError, match="unread"):
-        for _ in responses:
-            pass
-
-
 @pytest.mark.parametrize("is_stream", [False, True])
 def test_cancelling_takes_a_request_out_of_the_queue(server, stub, gate, is_stream):
     first = stub.ModelInfer.future(through(gate))

@@ -20,13 +20,17 @@ SCORES = message("scores", np.float32([[1, 2, 3]]))
 
 
 @pytest.fixture(scope="module")
-def channel(tmp_path_factory):
-    repository = write_repository(tmp_path_factory.mktemp("models"), "stuck", "scores")
+def core(tmp_path_factory):
+    repository = write_repository(tmp_path_factory.mktemp("models"), "stuck", "scores", "zeros")
+    return Core(Options([repository], exit_timeout_seconds=1))
+
+
+@pytest.fixture(scope="module")
+def channel(core):
     bound, has_started, is_over = socket.create_server(("127.0.0.1", 0)), threading.Event(), threading.Event()
     address = f"127.0.0.1:{bound.getsockname()[1]}"
 
     async def serve():
-        core = Core(Options([repository], exit_timeout_seconds=1))
         server = listener.Listener(core, Settings(None, None, None), bound, None, 1)
         await core.start()
         await server.start()
@@ -93,3 +97,12 @@ def test_slow_senders_do_not_hold_up_the_others(channel, stub, monkeypatch):
     monkeypatch.setattr(intake, "WAIT_SECONDS", 1000)
     with slow_calls(channel, 2 * intake.READ_AT_ONCE):
         assert stub.ModelInfer(SCORES, timeout=120).outputs
+
+
+def test_a_client_that_does_not_read_is_cut_off(core, stub, monkeypatch):
+    monkeypatch.setattr(Settings, "max_held_bytes", 2**20)
+    statistics = core.catalog.find("zeros", "").statistics
+    responses = stub.ModelStreamInfer(iter([message("zeros", np.full(80, 2**16, np.int32))]), timeout=120)
+    wait_until(lambda: statistics.success.count + statistics.fail.count)
+    with pytest.raises(grpc.RpcError, match="unread"):
+        list(responses)
