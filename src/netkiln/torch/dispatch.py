@@ -12,7 +12,7 @@ from torch.library import Library, fallthrough_kernel
 from netkiln.frontends.aten.decompositions import decompositions
 from netkiln.frontends.aten.errors import Missing
 from netkiln.frontends.aten.registry import functional_of, overloads_of, supported
-from netkiln.torch import copies, scaling, tensors
+from netkiln.torch import copies, tensors, training
 from netkiln.torch.fallback import run_on_cpu
 from netkiln.torch.operators import Operator, is_available
 from netkiln.torch.tensors import aten
@@ -81,11 +81,11 @@ def _computed() -> Iterator[OpOverload]:
                 yield op
 
 
-def _batch_norm(x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, training: bool, *rest: float) -> Any:
+def _batch_norm(x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, trains: bool, *rest: float) -> Any:
     """Its schema does not say that it updates the statistics."""
-    updates = training and mean is not None and variance is not None
+    updates = trains and mean is not None and variance is not None
     op = aten._native_batch_norm_legit.default if updates else aten.native_batch_norm.default
-    return _run(op, x, weight, bias, mean, variance, training, *rest)
+    return _run(op, x, weight, bias, mean, variance, trains, *rest)
 
 
 def _tensor_split(x: Tensor, places: Tensor, dim: int = 0) -> Any:
@@ -95,7 +95,7 @@ def _tensor_split(x: Tensor, places: Tensor, dim: int = 0) -> Any:
 
 def install() -> None:
     kernels = {op: _kernel(op) for op in _computed() if is_available(op)}
-    kernels |= tensors.KERNELS | scaling.KERNELS
+    kernels |= tensors.KERNELS | training.KERNELS
     kernels[aten._copy_from.default] = copies.copy_from
     kernels[aten._to_copy.default] = copies.to_copy
     kernels[aten.native_batch_norm.default] = _batch_norm
