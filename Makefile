@@ -18,6 +18,7 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports
 
 bench: $(VENV)/.bench
+	$(BIN)/pip install --quiet ncnn pnnx
 	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.startup
 

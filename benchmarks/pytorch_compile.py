@@ -44,11 +44,11 @@ def main() -> None:
         parser.error(f"no workload is named {', '.join(unknown)}; choose from {', '.join(WORKLOADS)}")
     if min(arguments.rounds, *arguments.threads) < 1:
         parser.error("--rounds and --threads must be at least 1")
-    print(speed.heading("netkiln"))
+    print(speed.heading("netkiln", ["inductor"]))
     for name in arguments.workloads or WORKLOADS:
         for threads in arguments.threads:
             results = compare(name, threads, arguments.inductor, arguments.rounds, arguments.seconds)
-            print(*results, sep="\n", flush=True)
+            print(speed.row(results, ["inductor"]), results[1].setup, flush=True)
             if any(result.difference > TOLERANCE for result in results):
                 sys.exit(f"outputs differ by more than {TOLERANCE} of their largest magnitude")
 

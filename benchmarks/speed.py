@@ -1,4 +1,4 @@
-"""Latency of netkiln and its peers: `python -m benchmarks.speed [WORKLOAD ...]`.
+"""Latency of netkiln and its peers: `python -m benchmarks.speed [WORKLOAD ...]` prints the table of the docs.
 
 The engines take turns over several rounds, so that a slow spell of the machine hits them all. A ratio is taken within
 each round; its median is reported, with the lowest and the highest. The exit status is 1 if outputs disagree.
@@ -6,11 +6,14 @@ each round; its median is reported, with the lowest and the highest. The exit st
 
 import argparse
 import json
+import math
+import platform
+import re
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from statistics import median
+from statistics import geometric_mean, median
 
 from benchmarks import engines, models, peak, worker
 from benchmarks.agreement import TOLERANCE, difference
@@ -41,6 +44,11 @@ def lead(results: list[Result]) -> float:
     return min((median(result.ratios) for result in results if result.engine in _RIVALS), default=math.nan)
 
 
+def heading(first: str, peers: list[str]) -> str:
+    columns = ["Workload", "Threads", f"{first}, ms", "Share of peak", *peers]
+    return f"{cpu_name()}\n\n| {' | '.join(columns)} |\n{'|---' * len(columns)}|"
+
+
 def row(results: list[Result], peers: list[str]) -> str:
     ours, ratios = results[0], {result.engine: spread(result.ratios) for result in results}
     share = f"{ours.share_of_peak:.0%}" if ours.share_of_peak > 0 else ""
@@ -56,7 +64,7 @@ def cpu_name() -> str:
 
 def compare(workload: str, threads: int, engine_names: list[str], rounds: int, seconds: float) -> list[Result]:
     path, inputs = models.path(workload), models.WORKLOADS[workload].inputs()
-    setups = {engine: engines.setups(engine, path) for engine in engine_names}
+    setups = {engine: ways for engine in engine_names if (ways := engines.setups(engine, path))}
     return race(workload, setups, path, inputs, threads, rounds, seconds, peak.flops_of(path, inputs))
 
 
@@ -105,15 +113,15 @@ def race(
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=f"any of {', '.join(models.WORKLOADS)}")
-    parser.add_argument("--threads", nargs="+", type=int, default=[1, 2])
-    parser.add_argument("--engines", nargs="+", choices=engines.ENGINES, default=list(engines.ENGINES))
+    parser.add_argument("--threads", nargs="+", type=int, help="2 for the workloads that are named")
+    parser.add_argument("--engines", nargs="+", choices=_ENGINES, default=_ENGINES)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=1.0, help="how long an engine runs in each round")
     parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.workloads if name not in models.WORKLOADS]:
         parser.error(f"no workload is named {', '.join(unknown)}; choose from {', '.join(models.WORKLOADS)}")
-    if min(arguments.rounds, *arguments.threads) < 1:
+    if min(arguments.rounds, *arguments.threads or [1]) < 1:
         parser.error("--rounds and --threads must be at least 1")
     return arguments
 
@@ -123,8 +131,7 @@ def main() -> None:
     plan = [(name, count) for name in arguments.workloads for count in arguments.threads or [2]]
     plan = plan or [(name, count) for name, count in models.TABLE if count in (arguments.threads or [count])]
     say, (first, *peers) = (lambda *_, **__: None) if arguments.json else print, arguments.engines
-    say(f"{cpu_name()}\n\n| Workload | Threads | {first}, ms | Share of peak |", *(f"{peer} |" for peer in peers))
-    say("|---" * (4 + len(peers)) + "|")
+    say(heading(first, peers))
     table = {}
     for key in plan:
         table[key] = compare(*key, arguments.engines, arguments.rounds, arguments.seconds)

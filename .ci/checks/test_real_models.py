@@ -9,6 +9,7 @@ from benchmarks import agreement, engines, inputs, models
 # Rounding a value to 8 bits turns a difference in its last bit into a whole step. ONNX Runtime differs from itself
 # about as much, with its optimisations on and off.
 QUANTIZED = "minilm-quantized"
+LIKE_ANOTHER = ("resnet18-batched", "resnet50-batched", "distilbert", "vit")  # for timing; a twin checks their graphs
 
 
 def both(name):
@@ -16,7 +17,7 @@ def both(name):
     return nk.compile(path, cache=False).run, engines.load_onnxruntime(path, 2)
 
 
-@pytest.mark.parametrize("name", [name for name in models.MODELS if name != QUANTIZED])
+@pytest.mark.parametrize("name", [name for name in models.MODELS if name not in (QUANTIZED, *LIKE_ANOTHER)])
 def test_agrees_with_onnx_runtime(name):
     ours, theirs = both(name)
     for feed in models.examples(name):
