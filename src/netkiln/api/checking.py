@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from netkiln.base import dtypes
-from netkiln.base.dtypes import Array
+from netkiln.base.dtypes import FLOAT32, Array, DType
 from netkiln.compiler import Build
 from netkiln.formats.kiln import Artifact
 from netkiln.ir import Graph
@@ -36,9 +36,10 @@ class Verdict:
     nodes: tuple[str, ...] = ()  # its node, or all those of its kernel if it differs only when they are fused
 
 
-def compare(name: str, actual: Array, expected: Array) -> Difference:
-    is_float = dtypes.is_float(expected.dtype)
-    tolerance = max(1e-4, 8 * 2.0 ** -dtypes.significand_bits(expected.dtype)) if is_float else 0.0
+def compare(name: str, actual: Array, expected: Array, precision: DType) -> Difference:
+    tolerance = 0.0
+    if dtypes.is_float(expected.dtype):
+        tolerance = max(1e-4, 8 * 2.0 ** -min(map(dtypes.significand_bits, (expected.dtype, precision))))
     if actual.shape != expected.shape:
         return Difference(name, np.inf, tolerance)
     with np.errstate(all="ignore"):
@@ -51,10 +52,12 @@ def compare(name: str, actual: Array, expected: Array) -> Difference:
     return Difference(name, np.inf if np.isnan(error) else max(float(error), 1e-300), tolerance)
 
 
-def check(graph: Graph, inputs: Mapping[str, Array], target: Target, run: Runner) -> Verdict:
-    artifact = Build(graph, target).artifact()
+def check(
+    graph: Graph, inputs: Mapping[str, Array], target: Target, run: Runner, precision: DType = FLOAT32
+) -> Verdict:
+    artifact = Build(graph, target, precision).artifact()
     actual, expected = run(artifact), evaluate(graph, inputs)
-    outputs = [compare(name, actual[name], expected[name]) for name in graph.outputs]
+    outputs = [compare(name, actual[name], expected[name], precision) for name in graph.outputs]
     if all(each.agrees for each in outputs):
         return Verdict(outputs)
 
@@ -63,8 +66,8 @@ def check(graph: Graph, inputs: Mapping[str, Array], target: Target, run: Runner
     expected = evaluate(graph.with_outputs(values), inputs)
 
     def first_among(names: list[str]) -> Difference | None:
-        actual = run(Build(graph.with_outputs({name: values[name] for name in names}), target).artifact())
-        differences = (compare(name, actual[name], expected[name]) for name in names)
+        actual = run(Build(graph.with_outputs({name: values[name] for name in names}), target, precision).artifact())
+        differences = (compare(name, actual[name], expected[name], precision) for name in names)
         return next((each for each in differences if not each.agrees), None)
 
     if first := first_among(list(values)):

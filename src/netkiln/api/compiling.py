@@ -29,16 +29,15 @@ def compile(
 ) -> Model:
     """Compiles an `.onnx` or `.pt2` file, an `onnx.ModelProto`, an `ExportedProgram` or an `nk.Graph` to native code.
 
+    A file may be on the Hugging Face Hub, as in "hf://owner/repo/model.onnx".
+
     `shapes` gives inputs' shapes by name: a number fixes a size, and a string leaves it free under that name.
     `threads` caps each call; the default is one for each core that the process may use. The `precision` "bfloat16"
     lets products with weights round their operands. `outputs` picks any named values of the model in place of its
     own outputs. With `cache`, an equal compilation is read from disk.
     """
-    if precision not in ("float32", "bfloat16"):
-        raise UnsupportedError(f"the precision {precision!r} is not supported; 'float32' and 'bfloat16' are")
-    cpu, request = targets.resolve(target), make_request(shapes, outputs)
+    cpu, request = target_for(target, precision), make_request(shapes, outputs)
     threads, source = thread_count(threads), open_source(model)
-    cpu = targets.with_bfloat16(cpu) if precision == "bfloat16" else cpu
     build = partial(_build, source, cpu, as_dtype(precision), threads, cache)
     try:
         return build(request)
@@ -46,6 +45,13 @@ def compile(
         if target != "host" or not isinstance(source, OnnxSource):
             raise Undecided(f"{undecided}. Such a model compiles only for the target 'host', as it runs.") from None
         return OnDemandModel(source, request, undecided, build)
+
+
+def target_for(target: str | Target, precision: str) -> Target:
+    if precision not in ("float32", "bfloat16"):
+        raise UnsupportedError(f"the precision {precision!r} is not supported; 'float32' and 'bfloat16' are")
+    cpu = targets.resolve(target)
+    return targets.with_bfloat16(cpu) if precision == "bfloat16" else cpu
 
 
 def _build(

@@ -4,6 +4,7 @@ import operator
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
+from netkiln.api.hub import local_file
 from netkiln.base import cpu
 from netkiln.base.dtypes import Array
 from netkiln.base.errors import InputError
@@ -86,6 +87,6 @@ def load(path: PathLike, *, threads: int | None = None) -> Model:
 
     `threads` caps each call. The default is one for each core that the process may use.
     """
-    model = CompiledModel(kiln.read(path), thread_count(threads))
+    model = CompiledModel(kiln.read(local_file(path)), thread_count(threads))
     _ = model.executable  # so that a model for another CPU fails here
     return model

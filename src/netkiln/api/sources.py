@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, TypeAlias
 from google.protobuf.message import EncodeError
 from onnx import ModelProto
 
+from netkiln.api.hub import local_file
 from netkiln.base.dtypes import Array
 from netkiln.base.errors import FileError, InputError, UnsupportedError
 from netkiln.base.files import PathLike, reading
@@ -65,8 +66,13 @@ class OnnxSource:
     proto: ModelProto
     folder: Path | None
 
-    @cached_property
+    @property
     def digest(self) -> list[str] | None:
+        """None where a user's operator may take part: no hash covers all that a Python function depends on."""
+        return None if onnx.may_use_users_operators(self.proto) else self._digest_of_files
+
+    @cached_property
+    def _digest_of_files(self) -> list[str] | None:
         try:
             digests = [hashlib.sha256(self.proto.SerializeToString()).hexdigest()]
         except (EncodeError, ValueError):  # over 2 GB
@@ -149,6 +155,7 @@ def open_source(model: ModelSource) -> Source:
         kinds = "a path, an onnx.ModelProto, a torch.export.ExportedProgram or an nk.Graph"
         advice = ". Pass torch.export.export(module, inputs)." if torch and isinstance(model, torch.nn.Module) else ""
         raise InputError(f"a model is {kinds}, not {type(model).__name__}{advice}")
+    model = local_file(model)
     if kiln.is_kiln(model):
         raise FileError(
             f"'{model}' is already compiled and holds no graph. Open it with nk.load, or give the original."

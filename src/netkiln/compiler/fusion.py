@@ -13,6 +13,7 @@ from netkiln.compiler.lowered import ADDRESSING, ATTENTION
 from netkiln.ir import Graph, Node, Value, dim
 from netkiln.lang.casts import BFLOAT16
 from netkiln.ops.core import CONSTANT, PLACEHOLDER, SIZES
+from netkiln.ops.custom import CustomOp
 from netkiln.ops.elementwise import CAST, Elementwise, multiply, subtract
 from netkiln.ops.indexing import GATHER, IOTA, SCATTER
 from netkiln.ops.linear import CONV, POOL
@@ -83,6 +84,10 @@ class _Fuser:
         stored, groups = self.fusion.stored, self.fusion.groups
         if node.op in (PLACEHOLDER, CONSTANT) or node.binds or node.subgraphs:
             stored.update(node.outputs, node.inputs)
+            return
+        if isinstance(node.op, CustomOp):
+            stored.update(node.outputs, node.inputs)
+            groups[node] = [Group()]
             return
         value, *statistics = node.outputs
         stored.update(statistics)

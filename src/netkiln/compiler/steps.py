@@ -11,6 +11,7 @@ from netkiln.compiler.step_builder import Step, StepBuilder, under_window
 from netkiln.compiler.tracing import Tracer
 from netkiln.ir import Node, Op, Size, dim
 from netkiln.kernels import rows
+from netkiln.kernels.custom import Custom
 from netkiln.kernels.elements import DrawRandomState, Map, Scatter
 from netkiln.kernels.formula import Apply, index
 from netkiln.kernels.launch import Routine
@@ -19,6 +20,7 @@ from netkiln.kernels.reduce import Reduce
 from netkiln.kernels.slide import Slide
 from netkiln.lang import Target
 from netkiln.ops import nn
+from netkiln.ops.custom import CustomOp
 from netkiln.ops.dynamic import RANDOM_STATE
 from netkiln.ops.indexing import SCATTER
 from netkiln.ops.linear import CONV, POOL
@@ -49,10 +51,18 @@ def _compute(step: StepBuilder) -> Step:
     if step.result.op is RANDOM_STATE:
         step.operands.place(step.result, 0)
         return step.build(DrawRandomState())
+    if isinstance(op := step.result.op, CustomOp):
+        return step.build(_custom(step, op, step.result.node))
     if anchor := step.group.anchor:
         return step.build(_KERNELS.get(anchor.op, _row_kernel)(step, anchor))
     indices = indices_for(step.part.shape, "i")
     return step.build(Map.plan(indices, step.finish(position_of(indices)), step.part.dtype, step.target))
+
+
+def _custom(step: StepBuilder, op: CustomOp, node: Node) -> Custom:
+    operands = tuple((step.operands.place(value, 0)[0], value.type) for value in (node.output, *node.inputs))
+    units = op.units(*(value.type for value in node.inputs), **node.attrs)
+    return Custom(op, operands, tuple(node.attrs.items()), units)
 
 
 def _scatter(step: StepBuilder, node: Node) -> Step:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Self
 
+from netkiln.api.hub import local_file
 from netkiln.api.model import CompiledModel, Model, thread_count
 from netkiln.base.errors import InputError
 from netkiln.base.files import PathLike
@@ -80,7 +81,7 @@ def _patience(timeout: float) -> float:
 
 def _artifact_of(model: Model | PathLike) -> Artifact:
     if isinstance(model, str | os.PathLike):
-        return kiln.read(model)
+        return kiln.read(local_file(model))
     if isinstance(model, CompiledModel | RemoteModel):
         return model.artifact
     if isinstance(model, Model):

@@ -48,8 +48,12 @@ def read_model(path: PathLike) -> ModelProto:
 
 def external_files(model: ModelProto, folder: Path | None) -> list[Path]:
     """The files in `folder` that hold the model's weights."""
-    locations = {_entries(tensor).get("location", "") for tensor in _tensors_of(model) if is_external(tensor)}
-    return sorted({_locate(location, folder) for location in locations})
+    return sorted({_locate(location, folder) for location in external_locations(model)})
+
+
+def external_locations(model: ModelProto) -> list[str]:
+    """The names of those files, from the model's folder. None leads out of it."""
+    return sorted({_location_of(tensor) for tensor in _tensors_of(model) if is_external(tensor)})
 
 
 def is_external(tensor: TensorProto) -> bool:
@@ -59,7 +63,7 @@ def is_external(tensor: TensorProto) -> bool:
 def read_external(tensor: TensorProto, folder: Path | None, length: int) -> Array:
     """The `length` bytes of a tensor whose data is external."""
     entries = _entries(tensor)
-    path = _locate(entries.get("location", ""), folder)
+    path = _locate(_location_of(tensor), folder)
     try:
         offset, stated = int(entries.get("offset") or 0), int(entries.get("length") or length)
     except ValueError:
@@ -80,18 +84,26 @@ def _entries(tensor: TensorProto) -> dict[str, str]:
     return {entry.key: str(entry.value) for entry in tensor.external_data}
 
 
-def _locate(location: str, folder: Path | None) -> Path:
+def _location_of(tensor: TensorProto) -> str:
+    location = _entries(tensor).get("location", "")
     if not location or "\0" in location:
         raise FileError("the model has external data with no file name")
-    if folder is None:
-        raise FileError(f"the model keeps weights in '{location}'. Pass the model's path, so that they can be found.")
-    outside = FileError(f"the external data '{location}' lies outside the model's folder")
     either_style = PureWindowsPath(location)
     if either_style.anchor or ".." in either_style.parts:
-        raise outside
+        raise _outside(location)
+    return location
+
+
+def _outside(location: str) -> FileError:
+    return FileError(f"the external data '{location}' lies outside the model's folder")
+
+
+def _locate(location: str, folder: Path | None) -> Path:
+    if folder is None:
+        raise FileError(f"the model keeps weights in '{location}'. Pass the model's path, so that they can be found.")
     path = Path(folder, location)
     if not Path(os.path.realpath(path)).is_relative_to(os.path.realpath(folder)) and not _is_hub_link(path):
-        raise outside
+        raise _outside(location)
     if not os.path.isfile(path):
         raise FileError(f"the model keeps weights in '{path}', which is missing. Copy it there with the model.")
     return path

@@ -11,7 +11,7 @@ from onnx import FunctionProto, ModelProto, NodeProto, OperatorSetIdProto, TypeP
 from netkiln.base.errors import ModelError, UnsupportedError
 from netkiln.base.limits import MAX_NODES
 from netkiln.frontends.onnx import operators as operators  # fills the registry
-from netkiln.frontends.onnx.registry import Item, find_converter
+from netkiln.frontends.onnx.registry import USERS_CONVERTERS, Item, find_converter
 from netkiln.frontends.onnx.structure import check_nesting, describe, standard_domain, subgraphs_of
 from netkiln.ir import Value
 
@@ -28,6 +28,12 @@ def opsets_of(imports: Iterable[OperatorSetIdProto]) -> dict[str, int]:
     if opsets.get("", 0) > NEWEST_OPSET:
         raise UnsupportedError(f"the model uses opset {opsets['']}; the newest that is supported is {NEWEST_OPSET}")
     return opsets
+
+
+def may_use_users_operators(model: ModelProto) -> bool:
+    """ONNX's own function bodies may call any operator of the standard domain, whatever the model imports."""
+    imports = [*model.opset_import, *(each for function in model.functions for each in function.opset_import)]
+    return not {"", *(each.domain for each in imports)}.isdisjoint(domain for domain, _ in USERS_CONVERTERS)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -81,10 +81,18 @@ class Converter:
 
 def _classes_in(annotation: Any) -> tuple[type, ...]:
     members = get_args(annotation) if get_origin(annotation) in (Union, UnionType) else [annotation]
-    return tuple(object if member is Any else get_origin(member) or member for member in members)
+    return tuple(
+        object if member in (Any, inspect.Parameter.empty) else get_origin(member) or member for member in members
+    )
 
 
 CONVERTERS: dict[tuple[str, str], list[Converter]] = defaultdict(list)
+USERS_CONVERTERS: dict[tuple[str, str], list[Converter]] = defaultdict(list)  # from `netkiln.extend`
+
+
+def add_version(versions: list[Converter], converter: Converter) -> None:
+    others = (each for each in versions if each.since != converter.since)
+    versions[:] = sorted([converter, *others], key=lambda each: -each.since)
 
 
 def onnx_op(since: int = 1, *, domain: str = "", name: str | None = None) -> Callable[[Convert], Convert]:
@@ -99,16 +107,15 @@ def onnx_op(since: int = 1, *, domain: str = "", name: str | None = None) -> Cal
     """
 
     def register(function: Convert) -> Convert:
-        versions = CONVERTERS[domain, name or re.sub(r"_\d+$", "", function.__name__)]
-        versions.append(Converter(since, function))
-        versions.sort(key=lambda converter: -converter.since)
+        add_version(CONVERTERS[domain, name or re.sub(r"_\d+$", "", function.__name__)], Converter(since, function))
         return function
 
     return register
 
 
 def find_converter(domain: str, op_type: str, opset: int) -> Converter | None:
-    return next((each for each in CONVERTERS.get((domain, op_type), ()) if each.since <= opset), None)
+    versions = *USERS_CONVERTERS.get((domain, op_type), ()), *CONVERTERS.get((domain, op_type), ())
+    return next((each for each in versions if each.since <= opset), None)
 
 
 def choose(attribute: str, value: str, options: Mapping[str, Choice]) -> Choice:
