@@ -21,7 +21,24 @@ def embedding_with_a_largest_norm(x):
     return [functional.embedding(torch.tensor([2, 0, 2], device=x.device), x.view(3, 2), max_norm=2), x]
 
 
-@pytest.mark.parametrize("function", [split_at_a_tensor, batch_norm_into_outs, embedding_with_a_largest_norm])
+def dropout_at_the_default_rate(x):
+    return functional.dropout2d(x.new_ones(1, 100, 1, 1)).aminmax()[:]
+
+
+def nonzero_of_scalars(x):
+    return [x[0].nonzero(), x[1].nonzero()]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        split_at_a_tensor,
+        batch_norm_into_outs,
+        embedding_with_a_largest_norm,
+        dropout_at_the_default_rate,
+        nonzero_of_scalars,
+    ],
+)
 def test_results_are_the_cpus(function, device):
     found, expected = (function(torch.arange(6.0).to(each)) for each in (device, "cpu"))
     torch.testing.assert_close(found, expected, check_device=False)

@@ -188,7 +188,8 @@ def _with_sizes(request: Request, change: Callable[[Size], Size]) -> Request:
 def _compile(general: Request, key: tuple[str, tuple[tuple[int, int], ...]]) -> Kernel:
     pins = {_symbol(number): value for number, value in key[1]}
     graph, kernel = _trace(_with_sizes(general, lambda size: dim.substitute(size, pins)))
-    if not graph.requirements and all(value.size == 0 for value in graph.outputs.values()):
+    is_empty = all(x.size == 0 and dim.symbols_of(*x.shape) <= graph.input_symbols for x in graph.outputs.values())
+    if is_empty and not graph.requirements:
         return kernel
     target = targets.resolve("host")
     name = disk.key(torch.__version__, target, key) if disk.capacity() else None

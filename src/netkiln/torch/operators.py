@@ -42,6 +42,9 @@ class Operator:
         written = [(n, each) for n, each in enumerate(schema.arguments) if each.alias_info and each.alias_info.is_write]
         self._updated = [n for n, each in written if not each.kwarg_only]
         self._outs = [each.name for _, each in written if each.kwarg_only]
+        # The dispatcher leaves out what equals its default, which the functional overload may lack.
+        required = sum(not (each.kwarg_only or each.has_default_value()) for each in functional._schema.arguments)
+        self._defaults = tuple(each.default_value for each in schema.arguments[:required])
         self._takes_dtype = "dtype" in self._names and all(each.name != "dtype" for each in schema.arguments)
         self._returns = [str(each.type) for each in schema.returns]
         self._is_single = self._returns == ["Tensor"] and len(functional._schema.returns) == 1
@@ -87,6 +90,7 @@ class Operator:
         return self._as_returned(_run(plan, addresses, kwargs))
 
     def _write(self, *args: Any, **kwargs: Any) -> Any:
+        args += self._defaults[len(args) :]
         targets = [args[position] for position in self._updated]
         if self._outs:
             targets[:0] = [kwargs.pop(name) for name in self._outs]  # the functional overload gives these first
