@@ -6,7 +6,8 @@ from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING
 
-from netkiln.base.errors import FileError, InputError, UnsupportedError
+from netkiln.base.errors import FileError, InputError
+from netkiln.base.extras import missing_extra
 from netkiln.base.files import PathLike
 from netkiln.formats import kiln
 
@@ -47,7 +48,7 @@ def _parse(address: str) -> "HfUri":
     try:
         from huggingface_hub import parse_hf_uri
     except ImportError:
-        raise UnsupportedError("an hf:// model needs the 'hub' extra: pip install 'netkiln[hub]'") from None
+        raise missing_extra("hub", "an hf:// model") from None
     try:
         parsed = parse_hf_uri(address)
     except ValueError as error:

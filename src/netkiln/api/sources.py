@@ -15,7 +15,8 @@ from onnx import ModelProto
 
 from netkiln.api.hub import local_file
 from netkiln.base.dtypes import Array
-from netkiln.base.errors import FileError, InputError, UnsupportedError
+from netkiln.base.errors import FileError, InputError
+from netkiln.base.extras import missing_extra
 from netkiln.base.files import PathLike, reading
 from netkiln.base.lazy import cached_property
 from netkiln.formats import kiln
@@ -127,7 +128,7 @@ def _torch_version() -> str:
     try:
         return metadata.version("torch")
     except metadata.PackageNotFoundError:
-        raise UnsupportedError("a .pt2 file needs PyTorch. Install it with: pip install 'netkiln[torch]'") from None
+        raise missing_extra("torch", "a .pt2 file") from None
 
 
 def _is_zip(path: PathLike) -> bool:

@@ -11,6 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from netkiln.base.errors import FileError, InputError, UnsupportedError
+from netkiln.base.extras import missing_extra
 from netkiln.base.limits import MAX_THREADS
 
 log = logging.getLogger("netkiln.serve")
@@ -114,13 +115,14 @@ def serve(
     if load_model and control != "explicit":
         raise InputError("--load-model needs --model-control-mode=explicit")
     if not all(map(find_spec, _EXTRA)):
-        raise UnsupportedError("serving needs the 'serve' extra: pip install 'netkiln[serve]'")
+        raise missing_extra("serve", "serving")
     # Model processes are started by exec, and gRPC's handlers for fork would only delay them and fill the log.
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
     from netkiln.serve.core import Options
     from netkiln.serve.main import run
     from netkiln.serve.settings import Endpoint, Settings, Tls
+    from netkiln.serve.token_file import read_token
 
     tls = grpc_tls = None
     if tls_cert or tls_key or tls_client_ca:
@@ -137,7 +139,7 @@ def serve(
         http=Endpoint(http_address or host, http_port, tls) if _is_on("allow-http", allow_http) else None,
         grpc=Endpoint(grpc_address or host, grpc_port, grpc_tls) if _is_on("allow-grpc", allow_grpc) else None,
         metrics=metrics if _is_on("allow-metrics", allow_metrics) else None,
-        token=_token(token_file),
+        token=read_token(token_file),
         max_body_bytes=max_request_bytes,
         grpc_compression=grpc_infer_response_compression_level.lower() != "none",
         exit_on_error=_is_on("exit-on-error", exit_on_error),
@@ -183,17 +185,6 @@ def _is_on(flag: str, word: str) -> bool:
     if word.lower() not in _SWITCH_WORDS:
         raise InputError(f"--{flag} is true or false, not '{word}'")
     return _SWITCH_WORDS[word.lower()]
-
-
-def _token(path: Path | None) -> str | None:
-    token = os.environ.pop("NETKILN_SERVE_TOKEN", None)  # so that models do not inherit it
-    try:
-        token = path.read_text("utf-8-sig", errors="replace") if path else token
-    except OSError as error:
-        raise FileError(f"cannot read the token in {path}: {error.strerror}") from None
-    if token is not None and not re.fullmatch(r"[!-~]+", token.strip()):
-        raise InputError(f"{path or 'NETKILN_SERVE_TOKEN'} must hold a token: one word of printable ASCII")
-    return token and token.strip()
 
 
 def _start_log(path: Path | None, is_verbose: bool) -> None:

@@ -11,6 +11,7 @@ from importlib import metadata
 from pathlib import Path
 
 from netkiln.base.errors import FileError, UnsupportedError
+from netkiln.base.extras import missing_extra
 from netkiln.lang.target import Target
 from netkiln.remote.build_cache import cached
 
@@ -72,7 +73,7 @@ def _zig_version() -> str:
     try:
         return metadata.version("ziglang")
     except metadata.PackageNotFoundError:
-        raise UnsupportedError("building a program needs the 'cross' extra: pip install 'netkiln[cross]'") from None
+        raise missing_extra("cross", "building a program") from None
 
 
 def _zig(arguments: Sequence[str], files: Mapping[str, bytes]) -> bytes:

@@ -3,7 +3,7 @@
 Importing this package changes nothing in PyTorch.
 """
 
-from netkiln.base.errors import UnsupportedError
+from netkiln.base.extras import missing_extra
 
 __all__ = ["register"]
 
@@ -19,5 +19,5 @@ def register(name: str = "kiln", *, cpu_fallback: bool = False) -> None:
     except ModuleNotFoundError as error:
         if error.name != "torch":
             raise
-        raise UnsupportedError("this needs PyTorch. Install it with: pip install 'netkiln[torch]'") from None
+        raise missing_extra("torch", "the PyTorch device") from None
     device.register(name, cpu_fallback)
