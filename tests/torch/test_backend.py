@@ -81,6 +81,33 @@ def test_training_follows_eager():
     assert_close(model.state_dict(), twin.state_dict())
 
 
+@pytest.mark.parametrize("foreach", [False, True])
+def test_a_compiled_optimiser(foreach):
+    start, gradients, ends = torch.randn(3), torch.randn(2, 3), []
+    for wrap in compiled, lambda step: step:
+        weight = nn.Parameter(start.clone())
+        step = wrap(torch.optim.AdamW([weight], 0.1, amsgrad=True, foreach=foreach).step)
+        for weight.grad in gradients.clone():
+            step()
+        ends.append(weight)
+    assert_close(*ends)
+
+
+def test_operators_on_lists():
+    def function(*xs):
+        sums = torch._foreach_add(xs, xs[::-1], alpha=2), torch._foreach_addcmul(xs, xs, xs, [2, 3])
+        return *sums, torch._foreach_norm(xs, 1), torch._foreach_pow(2, xs), torch._foreach_maximum(xs, 0.5)
+
+    xs = torch.randn(3), torch.randn(3)
+    assert_close(compiled(function, fullgraph=True)(*xs), function(*xs))
+
+
+@torch._dynamo.config.patch(allow_rnn=True)
+def test_a_recurrent_layer_that_pytorch_is_told_to_trace():
+    layer, x = nn.LSTM(3, 4), torch.randn(2, 2, 3, requires_grad=True)
+    assert_close(*(torch.autograd.grad(each(x)[0].sum(), x) for each in (compiled(layer, fullgraph=True), layer)))
+
+
 def test_dropout_is_seeded_and_its_gradient_has_its_mask_under_checkpointing():
     ours = compiled(lambda x: checkpoint(lambda x: F.dropout(x.exp(), 0.5) * 3, x, use_reentrant=False))
     x, results = torch.randn(200, requires_grad=True), []

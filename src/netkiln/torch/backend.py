@@ -19,6 +19,7 @@ from netkiln.base.dtypes import Array
 from netkiln.frontends.aten.decompositions import decompositions
 from netkiln.frontends.aten.errors import SymbolicSize
 from netkiln.frontends.aten.translation import array_of
+from netkiln.torch.backend_lists import list_decompositions
 from netkiln.torch.backend_programs import MOST_SHAPES, Ending, Program
 from netkiln.torch.backend_weights import Snapshot, mark
 from netkiln.torch.kernels import remember
@@ -31,10 +32,12 @@ def compile_graph(module: fx.GraphModule, examples: Sequence[Any], **settings: A
     compiler = aot_autograd(
         fw_compiler=lambda graph, _: _boxed(_Compiled(graph).run),
         inference_compiler=lambda graph, _: _boxed(_Inference(graph).run),
-        decompositions=dict(decompositions()),
+        decompositions={**list_decompositions(), **decompositions()},
         partition_fn=_partition,
     )
-    return compiler(module, examples)
+    # With oneDNN on, an LSTM would be traced as that library's own operator.
+    with torch.backends.mkldnn.flags(enabled=False, deterministic=None, allow_tf32=None, fp32_precision=None):
+        return compiler(module, examples)
 
 
 def _partition(joint: fx.GraphModule, *arguments: Any, **options: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
