@@ -2,8 +2,10 @@
 
 import atexit
 import os
+import signal
 import threading
 import warnings
+from contextlib import suppress
 
 import torch
 
@@ -25,6 +27,15 @@ torch.set_num_threads(2)
 large = torch.ones(500_000, requires_grad=True)
 large.to("board").sum().backward()
 assert large.grad.equal(large)
+
+signal.signal(signal.SIGALRM, signal.default_int_handler)  # as Ctrl-C, which may come at any moment
+small = torch.ones(3, requires_grad=True)
+for microseconds in range(1, 1000, 10):
+    with suppress(KeyboardInterrupt):
+        signal.setitimer(signal.ITIMER_REAL, microseconds / 1e6)
+        for _ in range(1000):
+            small.to("board").sum().backward()
+
 x, started, stop = large.detach().to("board"), threading.Event(), threading.Event()
 
 

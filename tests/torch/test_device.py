@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -18,7 +19,7 @@ from torch.testing import assert_close
 
 import netkiln as nk
 import netkiln.torch
-from netkiln.torch import kernels
+from netkiln.torch import guard, kernels
 
 pytestmark = pytest.mark.usefixtures("device")
 
@@ -198,6 +199,13 @@ def test_an_error_in_a_gradient_hook_reaches_the_caller():
         x.sum().backward()
 
 
+def test_the_guards_methods_are_where_pytorchs_header_has_them():
+    header = Path(torch.__file__).parent / "include/c10/core/impl/DeviceGuardImplInterface.h"
+    methods = re.findall(r"^  virtual [^(]*?(\w+)\(", header.read_text(), re.MULTILINE)
+    assert {name: methods.index(name) for name in guard._METHODS} == guard._METHODS
+    assert len(methods) < guard._MOST_METHODS  # the destructor has two places
+
+
 def test_threads_compile_and_compute_at_once():
     def work(size):
         x = counting(size).requires_grad_()
@@ -237,7 +245,7 @@ def test_the_gradient_scaler_skips_a_step_that_overflows():
     assert train("kiln") == train("cpu")
 
 
-def test_a_process_imports_registers_late_forks_and_exits_cleanly():
+def test_a_process_survives_late_registering_interrupts_forks_and_exit():
     script = Path(__file__).with_name("lifetime.py")
     result = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=240)
     assert (result.returncode, result.stdout, result.stderr) == (0, "done\nat exit 6.0\n", "")

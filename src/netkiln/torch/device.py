@@ -1,9 +1,7 @@
 """Makes the device known to PyTorch, and stands in for the hooks that PyTorch offers only to C++."""
 
 import ctypes
-import functools
 import threading
-from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
@@ -14,12 +12,12 @@ from torch.utils.backend_registration import _setup_privateuseone_for_python_bac
 
 from netkiln.base.errors import InputError
 from netkiln.torch import device_module, dispatch, fused, memory, random  # noqa: F401  (`fused` adds its operators)
+from netkiln.torch.guard import answer_natively, on_this_thread
 from netkiln.torch.tensors import own_device
 
 _UNNAMED = "privateuseone"
 _registering = threading.Lock()
 _name: str | None = None
-_pending: dict[int, BaseException] = {}  # by thread
 
 
 def register(name: str, cpu_fallback: bool) -> None:
@@ -27,11 +25,12 @@ def register(name: str, cpu_fallback: bool) -> None:
     with _registering:
         if name != _name:
             _check_name(name)
-            _setup_privateuseone_for_python_backend(name, device_module, device_guard=_Guard())
+            _setup_privateuseone_for_python_backend(name, device_module)
+            answer_natively()
             dispatch.install()
             _patch_storages(name)
             _patch_accelerator()
-            torch.autograd._engine_run_backward = _on_this_thread(torch.autograd._engine_run_backward)  # type: ignore
+            torch.autograd._engine_run_backward = on_this_thread(torch.autograd._engine_run_backward)  # type: ignore
             random.STATE.reset(torch.initial_seed())
             _name = name
         dispatch.falls_back = cpu_fallback
@@ -48,30 +47,6 @@ def _check_name(name: str) -> None:
         if not any(hasattr(owner, name) for owner in (torch, Tensor, torch.nn.Module)):
             return
     raise InputError(f"PyTorch already uses the name '{name}'")
-
-
-class _Guard(torch._C._acc.DeviceGuard):
-    def type_(self) -> Any:
-        # Autograd asks this while a hook's exception unwinds, from where a second failure aborts the process.
-        try:
-            ctypes.pythonapi.PyErr_Occurred()
-        except BaseException as error:
-            _pending[threading.get_ident()] = error
-        return torch._C._autograd.DeviceType.PrivateUse1
-
-
-def _on_this_thread(run_backward: Callable[..., Any]) -> Callable[..., Any]:
-    """PyTorch makes its threads for devices at the first backward pass, and never for one that is added later."""
-
-    @functools.wraps(run_backward)
-    def run(*args: Any, **kwargs: Any) -> Any:
-        try:
-            with torch.autograd.set_multithreading_enabled(False):
-                return run_backward(*args, **kwargs)
-        except BaseException as error:
-            raise _pending.pop(threading.get_ident(), error) from error.__cause__
-
-    return run
 
 
 def _patch_storages(name: str) -> None:
