@@ -16,6 +16,8 @@ import pytest
 import netkiln as nk
 from netkiln import demo, ops
 from netkiln.cli.exporting import export_model
+from netkiln.cli.options import Compiling
+from netkiln.cli.sources import ModelFile
 from netkiln.lang import targets
 from netkiln.remote import toolchain
 from netkiln.remote.export.bundle import default_name, export
@@ -54,7 +56,7 @@ def lookup_graph():
 def exported(request, tmp_path_factory):
     """Two models in one folder."""
     folder = tmp_path_factory.mktemp("export") / "out"
-    export_model(demo.MODEL_PATH, folder, request.param, [], None, None)
+    export_model(ModelFile(demo.MODEL_PATH, Compiling()), folder, request.param, None)
     export(nk.compile(lookup_graph(), target=request.param).artifact, folder, "lookup")
     return Export(folder, ["qemu-ppc"] if request.param == "powerpc" else [])
 
@@ -254,9 +256,9 @@ def test_a_failed_export_leaves_nothing(tmp_path, monkeypatch):
 def test_a_kiln_file_keeps_its_target(tmp_path):
     nk.compile(lookup_graph(), target="powerpc").save(path := tmp_path / "lookup.kiln")
     with pytest.raises(nk.Error, match="compiled for powerpc, not aarch64"):
-        export_model(path, tmp_path / "out", "aarch64", [], None, None)
+        export_model(ModelFile(path, Compiling()), tmp_path / "out", "aarch64", None)
     with pytest.raises(nk.Error, match="--shape cannot change it"):
-        export_model(path, tmp_path / "out", None, ["x=1x3x4"], None, None)
+        export_model(ModelFile(path, Compiling(["x=1x3x4"])), tmp_path / "out", None, None)
     subprocess.run([sys.executable, "-m", "netkiln", "export", path, "-o", tmp_path / "out"], check=True)
     assert Export(tmp_path / "out", ["qemu-ppc"]).run("lookup", "--help").returncode == 0
 

@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import shutil
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -13,6 +14,8 @@ from netkiln.base.errors import FileError
 PathLike: TypeAlias = str | os.PathLike[str]
 
 _LFS_POINTER = b"version https://git-lfs"
+
+_drafts: set[Path] = set()
 
 
 def _check_path(path: object) -> None:
@@ -47,22 +50,45 @@ def writing(path: PathLike) -> Iterator[BinaryIO]:
     """Opens a file that replaces `path` when the block ends well. Until then, `path` stays as it was."""
     _check_path(path)
     final = Path(os.path.realpath(path))
-    draft = final.parent / f".{final.name[:100]}.{secrets.token_hex(6)}.tmp"
     try:
         if final.exists() and not final.is_file():
             # Renaming over a device or a pipe would destroy it.
             with open(path, "wb") as file:
                 yield file
             return
-        with open(draft, "xb") as file:
-            with suppress(FileNotFoundError):
-                os.chmod(draft, stat.S_IMODE(final.stat().st_mode))
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(draft, final)
+        with drafting(final.parent, final.name) as draft:
+            with open(draft, "xb") as file:
+                with suppress(FileNotFoundError):
+                    os.chmod(draft, stat.S_IMODE(final.stat().st_mode))
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            os.replace(draft, final)
     except OSError as error:
         raise FileError(f"cannot write '{path}': {error.strerror or error}") from None
+
+
+@contextmanager
+def drafting(folder: Path, name: str) -> Iterator[Path]:
+    """A fresh, hidden name for a file or a folder. Whatever has that name when the block ends is removed."""
+    draft = folder / f".{name[:100]}.{secrets.token_hex(6)}.tmp"
+    _drafts.add(draft)
+    try:
+        yield draft
     finally:
-        with suppress(OSError):
+        _remove(draft)
+        _drafts.discard(draft)
+
+
+def discard_drafts() -> None:
+    """For a process that is about to end without unwinding."""
+    for draft in list(_drafts):
+        _remove(draft)
+
+
+def _remove(draft: Path) -> None:
+    with suppress(OSError):
+        if draft.is_dir():
+            shutil.rmtree(draft)
+        else:
             draft.unlink()

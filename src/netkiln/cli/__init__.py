@@ -3,14 +3,17 @@
 import sys
 
 from netkiln.base.errors import Error
-from netkiln.cli.app import app
-from netkiln.cli.display import printable
+from netkiln.cli.interrupts import interruptible
 
 
 def main() -> None:
-    try:
-        app(prog_name="netkiln")
-    except Error as error:
-        sys.exit(f"error: {printable(str(error))}")
-    except MemoryError:
-        sys.exit("error: this machine is out of memory")
+    with interruptible():
+        from netkiln.cli.app import app
+        from netkiln.cli.display import printable
+
+        try:
+            app(prog_name="netkiln")
+        except Error as error:
+            sys.exit(f"error: {printable(str(error))}")
+        except MemoryError:
+            sys.exit("error: this machine is out of memory")

@@ -29,6 +29,9 @@ class InputFiles(NamedTuple):
     preprocessing: Preprocessing
 
 
+NO_FILES = InputFiles((), Preprocessing())
+
+
 def parse_shapes(texts: Sequence[str]) -> Shapes:
     shapes: Shapes = {}
     for text in texts:

@@ -1,52 +1,33 @@
 """The command `check`."""
 
-from collections.abc import Sequence
 from dataclasses import asdict
-from pathlib import Path
-from typing import TYPE_CHECKING
 
 from netkiln.api.checking import check
-from netkiln.api.compiling import make_request
+from netkiln.api.compiling import target_for
 from netkiln.api.model import CompiledModel, thread_count
-from netkiln.api.on_demand import OnDemandModel
-from netkiln.api.sources import open_source
-from netkiln.base.dtypes import Array
-from netkiln.cli.arrays import InputFiles, inputs_for, parse_shapes
+from netkiln.base.dtypes import Array, as_dtype
+from netkiln.cli.arrays import inputs_for
 from netkiln.cli.display import progress, say, say_json, say_table
-from netkiln.cli.running import open_model
-from netkiln.cli.sources import with_calibration
+from netkiln.cli.jobs import Job
 from netkiln.formats.kiln import Artifact
-from netkiln.lang.targets import resolve
 from netkiln.runtime.executable import Executable
 from netkiln.runtime.inputs import as_native
 
-if TYPE_CHECKING:
-    from netkiln.remote.board import Board
 
-
-def check_model(
-    path: Path,
-    files: InputFiles,
-    shape_texts: Sequence[str],
-    calibration: Path | None,
-    threads: int | None,
-    board: "Board | None",
-    as_json: bool,
-) -> bool:
-    source, shapes = open_source(path), parse_shapes(shape_texts)
-    model = open_model(path, shapes, calibration, threads, board)
-    given = inputs_for(model, files, shapes)
+def check_model(job: Job, as_json: bool) -> bool:
+    _ = job.file.source  # so that a .kiln file is refused before it runs
+    model, precision = job.open_model(), job.file.precision
+    given = inputs_for(model, job.inputs, job.file.shapes)
     with progress("Running the compiled code and the reference"):
         inputs = {each.name: as_native(each, given[each.name]) for each in model.inputs if each.name in given}
-        graph = source.graph(model.request_for(inputs) if isinstance(model, OnDemandModel) else make_request(shapes))
-        graph = with_calibration(graph, calibration)
 
         def run(built: Artifact) -> dict[str, Array]:
-            if board:
-                return board.load(CompiledModel(built, 1), threads=threads).run(inputs, seed=0)
-            return Executable(built, thread_count(threads)).run(inputs, seed=0)
+            if job.board:
+                return job.board.load(CompiledModel(built, 1), threads=job.threads).run(inputs, seed=0)
+            return Executable(built, thread_count(job.threads)).run(inputs, seed=0)
 
-        verdict = check(graph, inputs, resolve(board.target if board else "host"), run)
+        graph = job.graph_behind(model, inputs)
+        verdict = check(graph, inputs, target_for(job.target, precision), run, as_dtype(precision))
     if as_json:
         say_json({"agrees": verdict.first is None, **asdict(verdict)})
         return verdict.first is None

@@ -1,44 +1,63 @@
 """The command `inspect`."""
 
 from collections import Counter
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from netkiln.base.errors import InputError
-from netkiln.cli.arrays import parse_shapes
+from netkiln.api.model import CompiledModel, thread_count
+from netkiln.base.errors import InputError, UnsupportedError
+from netkiln.cli.arrays import NO_FILES, inputs_for
 from netkiln.cli.display import byte_text, node_list, progress, say, say_json, say_table
-from netkiln.cli.sources import is_compiled, with_calibration
+from netkiln.cli.outputs import check_outputs
+from netkiln.cli.sources import ModelFile
+from netkiln.cli.timing import Measurement, measure
 from netkiln.formats import kiln
 from netkiln.formats.kiln import Manifest, TensorInfo
 from netkiln.ir.types import format_shape
+from netkiln.runtime.loader import check_runs_here
+
+if TYPE_CHECKING:
+    from netkiln.compiler import Build
 
 _STAGES = ("imported", "optimised", "lowered")
+_MEASURING_SECONDS = 0.3
 
 
-def inspect_model(
-    path: Path, shapes: Sequence[str], calibration: Path | None, target: str, stage: str | None, as_json: bool
-) -> None:
+def inspect_model(file: ModelFile, target: str, stage: str | None, html: Path | None, as_json: bool) -> None:
     if stage not in (None, *_STAGES):
         raise InputError(f"--graph takes {', '.join(_STAGES)}, not '{stage}'")
-    if stage is None and is_compiled(path, calibration):
-        artifact = kiln.read(path)
-        report = _report(artifact.manifest, artifact.weights.nbytes, None)
+    check_outputs(file.path, html)
+    show = say_json if as_json else _say_report
+    if stage is None and file.is_compiled:
+        artifact = kiln.read(file.path)
+        build, manifest = None, artifact.manifest
+        show(_report(manifest, artifact.weights.nbytes, None))
     else:
-        from netkiln.api.compiling import make_request
-        from netkiln.api.sources import open_source
-        from netkiln.compiler import Build
-        from netkiln.lang.targets import resolve
-
-        with progress(f"Reading {path}"):
-            source = open_source(path)
-            graph = with_calibration(source.graph(make_request(parse_shapes(shapes))), calibration)
-            build = Build(graph, resolve(target))
+        with progress(f"Reading {file.name}"):
+            build = file.build(graph := file.graph(), target)
+        manifest = build.manifest()
         if stage:
             say(str((graph, build.optimised, build.lowered)[_STAGES.index(stage)]))
-            return
-        report = _report(build.manifest(), build.schedule.memory.weight_bytes, source.operators())
-    (say_json if as_json else _say_report)(report)
+        else:
+            show(_report(manifest, build.schedule.memory.weight_bytes, file.source.operators()))
+    if html:
+        from netkiln.cli.pages import save_page
+
+        save_page(html, file, build, manifest, _try_running(file, build))
+
+
+def _try_running(file: ModelFile, build: "Build | None") -> Measurement | str:
+    """On made-up inputs. Gives the reason if that cannot be done."""
+    if build is None:
+        return "inspect does not run the code in a .kiln file; netkiln bench --html does."
+    try:
+        check_runs_here(build.manifest())
+        with progress(f"Compiling {file.name}"):
+            model = CompiledModel(build.artifact(), thread_count(None))
+        inputs = inputs_for(model, NO_FILES, file.shapes)
+        return measure(model, inputs, _MEASURING_SECONDS, is_local=True, profile=True)
+    except (InputError, UnsupportedError) as error:
+        return f"{error} netkiln bench --html takes --input and --on."
 
 
 def _report(manifest: Manifest, weight_bytes: int, operators: Counter[str] | None) -> dict[str, Any]:

@@ -1,58 +1,29 @@
 """The commands `compile` and `run`."""
 
-from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-import netkiln as nk
 from netkiln.base import dtypes
-from netkiln.base.errors import InputError
-from netkiln.cli.arrays import InputFiles, Shapes, parse_shapes, read_inputs, write_outputs
+from netkiln.cli.arrays import read_inputs, write_outputs
 from netkiln.cli.display import byte_text, progress, say, say_json
-from netkiln.cli.sources import compile_file, is_compiled
+from netkiln.cli.jobs import Job
+from netkiln.cli.outputs import check_outputs
+from netkiln.cli.sources import ModelFile
 from netkiln.ir.types import format_shape
 
-if TYPE_CHECKING:
-    from netkiln.remote.board import Board
 
-
-def open_model(
-    path: Path, shapes: Shapes, calibration: Path | None, threads: int | None, board: "Board | None"
-) -> nk.Model:
-    is_ready = is_compiled(path, calibration)
-    if board:
-        with progress(f"Compiling {path} for {board.target}"):
-            model = path if is_ready else compile_file(path, shapes, calibration, board.target)
-        # No spinner here: ssh may ask for a password.
-        return board.load(model, threads=threads)
-    if is_ready:
-        return nk.load(path, threads=threads)
-    with progress(f"Compiling {path}"):
-        return compile_file(path, shapes, calibration, threads=threads)
-
-
-def compile_model(path: Path, output: Path, target: str, shapes: Sequence[str], calibration: Path | None) -> None:
-    protect(path, output)
-    with progress(f"Compiling {path}"):
-        compile_file(path, parse_shapes(shapes), calibration, target).save(output)
+def compile_model(file: ModelFile, output: Path, target: str) -> None:
+    check_outputs(file.path, output)
+    with progress(f"Compiling {file.name}"):
+        file.compile(target).save(output)
     say(f"Wrote {output} ({byte_text(output.stat().st_size)})")
 
 
-def run_model(
-    path: Path,
-    inputs: InputFiles,
-    output: Path | None,
-    shapes: Sequence[str],
-    calibration: Path | None,
-    threads: int | None,
-    board: "Board | None",
-    as_json: bool,
-) -> None:
-    protect(path, output)
-    model = open_model(path, parse_shapes(shapes), calibration, threads, board)
-    results = model.run(read_inputs(inputs, model.inputs))
+def run_model(job: Job, output: Path | None, as_json: bool) -> None:
+    check_outputs(job.file.path, output)
+    model = job.open_model()
+    results = model.run(read_inputs(job.inputs, model.inputs))
     if output:
         write_outputs(results, output)
     # Python's own numbers can be printed and put in JSON, whatever the dtype.
@@ -69,8 +40,3 @@ def run_model(
             say(np.array2string(plain[name], threshold=200, precision=5, suppress_small=True))
     if output:
         say(f"Wrote {output}")
-
-
-def protect(model: Path, output: Path | None) -> None:
-    if output and output.exists() and model.exists() and output.samefile(model):
-        raise InputError(f"the output '{output}' would replace the model itself")

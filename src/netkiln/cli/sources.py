@@ -1,43 +1,69 @@
-"""What MODEL and `--calibration` name together. The compiler is imported only if there is something to compile."""
+"""What MODEL and the options for compiling name together. The compiler is imported only if it is needed."""
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import netkiln as nk
+from netkiln.api.hub import hub_address, local_file
+from netkiln.base.dtypes import as_dtype
 from netkiln.base.errors import InputError
-from netkiln.cli.arrays import Shapes
+from netkiln.base.lazy import cached_property
+from netkiln.cli.arrays import parse_shapes
+from netkiln.cli.options import Compiling
+from netkiln.formats import calibration
 from netkiln.formats.kiln import is_kiln
 
-
-def is_compiled(path: Path, calibration: Path | None) -> bool:
-    compiled = path.suffix == ".kiln" or is_kiln(path)
-    if compiled and calibration:
-        raise InputError(f"'{path}' is compiled already, so --calibration cannot change it. Give the original.")
-    return compiled
+if TYPE_CHECKING:
+    from netkiln.api.sources import Request, Source
+    from netkiln.compiler import Build
 
 
-def compile_file(
-    path: Path, shapes: Shapes, calibration: Path | None, target: str = "host", threads: int | None = None
-) -> nk.Model:
-    if calibration is None:
-        return nk.compile(path, target=target, shapes=shapes, threads=threads)
-    return nk.compile(with_calibration(read_graph(path, shapes), calibration), target=target, threads=threads)
+class ModelFile:
+    def __init__(self, given: Path, options: Compiling) -> None:
+        self.options, self.shapes = options, parse_shapes(options.shape or [])
+        self.precision = "float32" if options.precision is None else options.precision
+        self.name = hub_address(given) or str(given)
+        self.path = Path(local_file(given))
+
+    @cached_property
+    def is_compiled(self) -> bool:
+        compiled = self.path.suffix == ".kiln" or is_kiln(self.path)
+        for flag, given in (("--calibration", self.options.calibration), ("--precision", self.options.precision)):
+            if compiled and given:
+                raise InputError(f"'{self.name}' is compiled already, so {flag} cannot change it. Give the original.")
+        return compiled
+
+    @cached_property
+    def source(self) -> "Source":
+        from netkiln.api.sources import open_source
+
+        return open_source(self.path)
+
+    def compile(self, target: str = "host", threads: int | None = None) -> nk.Model:
+        model, shapes = (self.graph(), None) if self.options.calibration else (self.path, self.shapes)
+        return nk.compile(model, target=target, shapes=shapes, threads=threads, precision=self.precision)
+
+    def graph(self, request: "Request | None" = None) -> nk.Graph:
+        from netkiln.api.compiling import make_request
+
+        graph = self.source.graph(request or make_request(self.shapes))
+        if (path := self.options.calibration) is None:
+            return graph
+        from netkiln.quant.apply import apply
+
+        calibrated = calibration.read(path)
+        try:
+            return apply(graph, calibrated)
+        except InputError as error:
+            raise InputError(f"'{path}': {error}") from None
+
+    def build(self, graph: nk.Graph, target: str) -> "Build":
+        from netkiln.api.compiling import target_for
+        from netkiln.compiler import Build
+
+        return Build(graph, target_for(target, self.precision), as_dtype(self.precision))
 
 
-def read_graph(path: Path, shapes: Shapes) -> nk.Graph:
-    from netkiln.api.compiling import make_request
-    from netkiln.api.sources import open_source
-
-    return open_source(path).graph(make_request(shapes))
-
-
-def with_calibration(graph: nk.Graph, path: Path | None) -> nk.Graph:
-    if path is None:
-        return graph
-    from netkiln.formats import calibration
-    from netkiln.quant.apply import apply
-
-    calibrated = calibration.read(path)
-    try:
-        return apply(graph, calibrated)
-    except InputError as error:
-        raise InputError(f"'{path}': {error}") from None
+def calibration_beside(compiled: Path) -> Path:
+    """Where `netkiln quantize` puts it."""
+    return compiled.with_name(f"{compiled.stem}.calibration.json")

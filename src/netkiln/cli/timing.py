@@ -1,23 +1,42 @@
 """The command `bench`."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
-from netkiln.api.model import Model, thread_count
+from netkiln.api.model import CompiledModel, Model
 from netkiln.base.dtypes import Array
-from netkiln.cli.arrays import InputFiles, inputs_for, parse_shapes
-from netkiln.cli.display import node_list, progress, say, say_json, say_table
-from netkiln.cli.running import open_model
-from netkiln.formats.kiln import KernelInfo
+from netkiln.cli.arrays import inputs_for
+from netkiln.cli.display import node_list, note, progress, say, say_json, say_table
+from netkiln.cli.jobs import Job
+from netkiln.cli.outputs import check_outputs
+from netkiln.formats.kiln import Manifest
 from netkiln.ir.types import format_shape
+from netkiln.report.profile import median_times
+from netkiln.report.trace import write_trace
 
 if TYPE_CHECKING:
-    from netkiln.remote.board import Board
     from netkiln.remote.model import RemoteModel
+
+_MOST_PROFILED_RUNS = 200
+
+
+@dataclass(frozen=True)
+class Measurement:
+    manifest: Manifest
+    shapes: dict[str, tuple[int, ...]]
+    threads: int
+    is_local: bool
+    times: list[float]
+    timers: Array  # for each profiled run and each kernel: nanoseconds and operations
+
+    @property
+    def milliseconds(self) -> dict[str, float]:
+        return dict(zip(("min", "median", "p90"), np.percentile(self.times, [0, 50, 90]).tolist(), strict=True))
 
 
 def milliseconds_of(call: Callable[[], object], seconds: float) -> list[float]:
@@ -31,52 +50,46 @@ def milliseconds_of(call: Callable[[], object], seconds: float) -> list[float]:
     return times
 
 
-def bench_model(
-    path: Path,
-    files: InputFiles,
-    shape_texts: Sequence[str],
-    calibration: Path | None,
-    threads: int | None,
-    board: "Board | None",
-    seconds: float,
-    profile: bool,
-    as_json: bool,
-) -> None:
-    shapes = parse_shapes(shape_texts)
-    model = open_model(path, shapes, calibration, threads, board)
-    remote = cast("RemoteModel", model) if board else None
-    inputs = inputs_for(model, files, shapes)
+def measure(model: Model, inputs: Mapping[str, Array], seconds: float, *, is_local: bool, profile: bool) -> Measurement:
+    ready = model._compiled_for(inputs) if is_local else cast("RemoteModel", model)
     with progress("Measuring"):
-        times = remote.time(inputs, seconds) if remote else milliseconds_of(lambda: model.run(inputs), seconds)
-        report: dict[str, Any] = {
-            "shapes": {name: array.shape for name, array in inputs.items()},
-            "threads": remote.threads if remote else thread_count(threads),
-            "runs": len(times),
-            "milliseconds": dict(
-                zip(("min", "median", "p90"), np.percentile(times, [0, 50, 90]).tolist(), strict=True)
-            ),
-        }
-        if profile:
-            runs = min(len(times), 200)
-            kernels = (remote or model._compiled_for(inputs)).artifact.manifest.kernels
-            timers = remote._kernel_timers(inputs, runs) if remote else _kernel_timers(model, inputs, runs)
-            report["kernels"] = _profile(kernels, timers)
-    (say_json if as_json else _say_report)(report)
+        if isinstance(ready, CompiledModel):
+            times = milliseconds_of(lambda: model.run(inputs), seconds)
+        else:
+            times = ready.time(inputs, seconds)
+        timers = _kernel_timers(ready, inputs, min(len(times), _MOST_PROFILED_RUNS) if profile else 0)
+    shapes = {name: array.shape for name, array in inputs.items()}
+    return Measurement(ready.artifact.manifest, shapes, ready.threads, is_local, times, timers)
 
 
-def _kernel_timers(model: Model, inputs: Mapping[str, Array], runs: int) -> Array:
-    compiled = model._compiled_for(inputs)
-    timers = np.zeros((runs, len(compiled.artifact.manifest.kernels), 2), np.int64)
+def _kernel_timers(model: "CompiledModel | RemoteModel", inputs: Mapping[str, Array], runs: int) -> Array:
+    if not isinstance(model, CompiledModel):
+        return model._kernel_timers(inputs, runs)
+    timers = np.zeros((runs, len(model.artifact.manifest.kernels), 2), np.int64)
     for row in timers:
-        compiled.executable.run(inputs, timers=row)
+        model.executable.run(inputs, timers=row)
     return timers
 
 
-def _profile(kernels: Sequence[KernelInfo], timers: Array) -> list[dict[str, Any]]:
-    return [
-        {**kernel._asdict(), "milliseconds": nanoseconds / 1e6, "gflops": flops / max(nanoseconds, 1)}
-        for kernel, (nanoseconds, flops) in zip(kernels, np.median(timers, 0).tolist(), strict=True)
-    ]
+def bench_model(job: Job, seconds: float, profile: bool, html: Path | None, trace: Path | None, as_json: bool) -> None:
+    check_outputs(job.file.path, html, trace)
+    model = job.open_model()
+    inputs = inputs_for(model, job.inputs, job.file.shapes)
+    run = measure(model, inputs, seconds, is_local=not job.board, profile=bool(profile or html or trace))
+    report = {"shapes": run.shapes, "threads": run.threads, "runs": len(run.times), "milliseconds": run.milliseconds}
+    if profile:
+        kernels = zip(run.manifest.kernels, median_times(run.timers), strict=True)
+        report["kernels"] = [{**kernel._asdict(), **time._asdict()} for kernel, time in kernels]
+    (say_json if as_json else _say_report)(report)
+    if trace:
+        write_trace(job.file.name, run.manifest.kernels, run.timers, trace)
+        note(f"Wrote {trace}")
+    if html:
+        from netkiln.cli.pages import save_page
+
+        with progress("Tracing the graph"):
+            build = None if job.file.is_compiled else job.file.build(job.graph_behind(model, inputs), job.target)
+        save_page(html, job.file, build, run.manifest, run)
 
 
 def _say_report(report: dict[str, Any]) -> None:

@@ -77,7 +77,7 @@ def make_report(float_graph: Graph, trial: Trial) -> Report:
     return Report(
         method=calibration.method,
         samples=calibration.samples,
-        layers=[_layer_report(name, layer) for name, layer in calibration.layers.items()],
+        layers=[layer_report(name, layer) for name, layer in calibration.layers.items()],
         compared_samples=len(trial.samples),
         agreement=trial.agreement,
         float_bytes=float_bytes,
@@ -99,7 +99,7 @@ def warnings_about(trial: Trial) -> list[str]:
     return warnings
 
 
-def _layer_report(name: str, layer: Layer) -> LayerReport:
+def layer_report(name: str, layer: Layer) -> LayerReport:
     if layer.kept_in_float:
         return LayerReport(name, "float", layer.error or None, layer.kept_in_float)
     return LayerReport(name, f"int8 {layer.activation.mode if layer.activation else 'table'}", layer.error, "")

@@ -1,0 +1,1 @@
+"""Profiles, as a page and as a trace."""
