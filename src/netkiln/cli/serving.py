@@ -53,7 +53,8 @@ def _file(meaning: str, hidden: bool = False) -> Any:
 
 def serve(
     arguments: Annotated[
-        list[str] | None, typer.Argument(metavar="[MODEL]", help="An .onnx, .pt2 or .kiln file, to serve on its own.")
+        list[str] | None,
+        typer.Argument(metavar="[MODEL]", help="One .onnx, .pt2 or .kiln file, here or at hf://owner/repo/file."),
     ] = None,
     repositories: Annotated[
         list[Path] | None,
@@ -119,6 +120,7 @@ def serve(
     # Model processes are started by exec, and gRPC's handlers for fork would only delay them and fill the log.
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
+    from netkiln.api.hub import local_file
     from netkiln.serve.core import Options
     from netkiln.serve.main import run
     from netkiln.serve.settings import Endpoint, Settings, Tls
@@ -148,7 +150,7 @@ def serve(
         raise InputError("--allow-http and --allow-grpc are both false, so no client could call a model")
     options = Options(
         repositories=repositories or [],
-        file=files[0] if files else None,
+        file=Path(local_file(files[0])) if files else None,
         control=control,
         load=load_model or [],
         poll_seconds=repository_poll_secs,
