@@ -70,7 +70,7 @@ class Composite(Generic[Results]):
 
     def trace(self, inputs: Sequence[TensorType], attrs: Attributes) -> Graph:
         parameters = [parameter(type) for type in inputs]
-        results = self.decompose(*parameters, **attrs)
+        results: Value | tuple[Value, ...] = self.decompose(*parameters, **attrs)
         values = results if isinstance(results, tuple) else (results,)
         return Graph(parameters, {f"result {n}": value for n, value in enumerate(values)}, _binders={})
 

@@ -21,7 +21,8 @@ def fold_constants(node: Node, rewriter: Rewriter) -> Replacement:
     if size > _SMALL and (node.op in (BROADCAST, IOTA) or size > _MOST_GROWTH * max(given, 4 * _SMALL)):
         return None
     if isinstance(node.op, Composite) and all(value.op is CONSTANT for value in node.inputs):
-        return node.op.decompose(*node.inputs, **node.attrs)
+        decomposed: Replacement = node.op.decompose(*node.inputs, **node.attrs)
+        return decomposed
     return fold(node)
 
 

@@ -57,7 +57,7 @@ def _patch_storages(name: str) -> None:
         device = kwargs.get("device")
         if device is None or torch.device(device).type != name:
             return create(cls, *args, **kwargs)
-        host = create(cls, *args, **{**kwargs, "device": "cpu"})
+        host: UntypedStorage = create(cls, *args, **{**kwargs, "device": "cpu"})
         storage = memory.new_storage(host.nbytes(), own_device(torch.device(device)))
         if args and not isinstance(args[0], int):
             ctypes.memmove(storage.data_ptr(), host.data_ptr(), host.nbytes())
@@ -87,8 +87,8 @@ def _patch_accelerator() -> None:
 def _send_storage(storage: UntypedStorage) -> Any:
     """Another process gets a copy of what is on the device."""
     if storage.device != own_device():
-        return reduce_storage(storage)  # type: ignore[no-untyped-call]
-    return _receive_storage, (storage.cpu(), storage.device.type)  # type: ignore[no-untyped-call]
+        return reduce_storage(storage)
+    return _receive_storage, (storage.cpu(), storage.device.type)
 
 
 def _receive_storage(copy: UntypedStorage, name: str) -> Any:

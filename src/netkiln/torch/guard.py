@@ -26,7 +26,7 @@ def answer_natively() -> None:
 
     One function serves them all: in registers, the type, the device 0 and its stream 0 are all the words (type, 0).
     """
-    registry = (ctypes.c_void_p * (_TYPE + 1)).in_dll(ctypes.CDLL(torch._C.__file__), _REGISTRY)
+    registry = (ctypes.c_size_t * (_TYPE + 1)).in_dll(ctypes.CDLL(torch._C.__file__), _REGISTRY)
     pointer, word = ctypes.c_size_t.from_address(registry[_TYPE]), ctypes.sizeof(ctypes.c_size_t)
     table = (ctypes.c_size_t * (_HEADER + _MOST_METHODS))()
     ctypes.memmove(table, pointer.value - _HEADER * word, ctypes.sizeof(table))

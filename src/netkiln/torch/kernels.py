@@ -40,7 +40,8 @@ _STORES_PER_EVICTION = 256
 _PAGED_BYTES = 16 * 1024
 _SYMBOL_NAME = re.compile(r"\bs(\d+)\b")
 _ENTRY = ctypes.CFUNCTYPE(ctypes.c_ssize_t, ctypes.c_void_p)
-_K, _V = TypeVar("_K"), TypeVar("_V")
+_K = TypeVar("_K")
+_V = TypeVar("_V")
 
 
 class TensorArgument(NamedTuple):

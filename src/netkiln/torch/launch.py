@@ -47,7 +47,8 @@ class _Frame:
         self.words = array("q", [0] * len(Word))
         self.words[Word.RESERVE] = ctypes.cast(self._callback, ctypes.c_void_p).value or 0
         self.words[Word.POOL], self.words[Word.PARALLEL] = address_of(pool.memory), pool.parallel
-        self.words[Word.DETAILS], self.words[Word.RANDOM] = map(ctypes.addressof, (self.details, self.random))
+        self.words[Word.DETAILS] = ctypes.addressof(self.details)
+        self.words[Word.RANDOM] = ctypes.addressof(self.random)
         self.address = self.words.buffer_info()[0]
 
     def reserve(self, buffer: int, nbytes: int, keep: int) -> int:
@@ -108,7 +109,7 @@ class Launch:
         words[_WEIGHTS], words[_BUFFERS] = self._weights, buffers.buffer_info()[0]
         words[_THREADS] = threads if threads < MAX_THREADS else MAX_THREADS
         if self.kernel.is_random:
-            frame.random[:] = random.STATE.draw(generator)
+            frame.random[0], frame.random[1] = random.STATE.draw(generator)
         try:
             if code.entry(frame.address):
                 raise self._failure(frame)

@@ -135,7 +135,8 @@ def bits_of(tensor: Tensor) -> Array:
 
 def checked_address(tensor: Tensor) -> int:
     if (shrunk or tensor.is_cpu) and (needed := span(tensor.shape, tensor.stride())):
-        needed, held = (tensor.storage_offset() + needed) * tensor.element_size(), tensor.untyped_storage().nbytes()
+        needed = (int(tensor.storage_offset()) + needed) * tensor.element_size()
+        held = tensor.untyped_storage().nbytes()
         if held < needed:
             raise RuntimeError(f"a tensor needs {needed} bytes, but its storage has {held}")
     return tensor.data_ptr()
