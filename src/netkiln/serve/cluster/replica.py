@@ -1,6 +1,7 @@
 """The deployment: the HTTP application over a core, with the life cycle that Ray Serve expects."""
 
 import logging
+import sys
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -34,6 +35,7 @@ def bind(arguments: Arguments) -> Any:
 class Replica:
     async def __init__(self, arguments: Arguments) -> None:  # type: ignore[misc]  # Ray awaits it
         logging.getLogger("netkiln.serve").parent = logging.getLogger("ray.serve")
+        _keep_a_local_node_local()
         context = ray.get_runtime_context()
         # Ray copies a working directory to each node, and starts the replica in the copy.
         folder = Path.cwd() if context.runtime_env.get("working_dir") else arguments.folder
@@ -54,3 +56,11 @@ class Replica:
 
     async def __del__(self) -> None:
         await self._core.stop()
+
+
+def _keep_a_local_node_local() -> None:
+    """Ray opens each replica's own port on every interface, even on a node of 127.0.0.1, and has no setting for it."""
+    module: Any = sys.modules.get("ray.serve._private.replica")
+    add_port = getattr(module, "add_port_to_grpc_server", None)
+    if add_port and ray.util.get_node_ip_address() == "127.0.0.1":
+        module.add_port_to_grpc_server = lambda server, address: add_port(server, address.replace("[::]", "127.0.0.1"))
