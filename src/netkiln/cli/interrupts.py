@@ -6,6 +6,7 @@ unwind, and then removes the unfinished files and ends the process.
 """
 
 import os
+import select
 import signal
 import sys
 import threading
@@ -65,8 +66,20 @@ def _watch(reader: int) -> None:
             time.sleep(_GRACE_SECONDS)
             if not (_may_be_caught.is_set() and _raised.is_set()):
                 _end()
+            if select.select([reader], [], [], 0)[0]:  # more came meanwhile, which the script has heard too
+                os.read(reader, 256)
             _raised.clear()
     os.close(reader)
+
+
+def _after_fork() -> None:
+    """A child's signals are its own."""
+    if signal.getsignal(signal.SIGINT) is _raise_interrupt:
+        signal.set_wakeup_fd(-1)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+os.register_at_fork(after_in_child=_after_fork)
 
 
 def _end() -> NoReturn:

@@ -48,6 +48,10 @@ class Pointer:
 
         `unchanging` promises that the kernel does not write there first, which lets the load move out of loops.
         """
+        if mask is not None and mask.lanes == 1:  # LLVM's masked accesses take only vectors
+            zero = self.k.stack(self.dtype, 1)
+            zero.to(UINT8).store(self.k.constant(0, UINT8, self.dtype.itemsize))
+            return self.only_if(mask, zero).load()
         if mask is not None:
             return _joined([(self + at[0])._load_some(part) for at, part in self._pieces(mask)])
         load = self.k.builder.load(self.value, typ=llvm_type(self._stored, lanes), align=self.dtype.itemsize)
@@ -58,6 +62,9 @@ class Pointer:
     def store(self, value: Number, mask: Expr | None = None) -> None:
         if mask is None:
             self.k.builder.store(self._storable(value).value, self.value, align=self.dtype.itemsize)
+        elif mask.lanes == 1:
+            with self.k.when(mask):
+                self.store(value)
         else:
             stored = self._storable(value).splat(mask.lanes)
             for at, part in self._pieces(mask):

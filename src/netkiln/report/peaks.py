@@ -1,6 +1,7 @@
 """The most arithmetic that this machine does in a second, and the most memory that it reads."""
 
 import ctypes
+import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -19,6 +20,7 @@ _SUMS = 12  # enough independent ones to hide the latency
 _STEPS = 10_000_000
 _STREAM_BYTES = 256 * 2**20  # more than most caches hold
 _ROUNDS = 3
+_START_SECONDS = 60  # after which threads stop waiting for one that could not start
 _LOOP = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)
 
 
@@ -73,13 +75,13 @@ def _library(write: Callable[..., None]) -> Library:
 
 def _steps_per_second(write: Callable[..., None], memory: Array, steps: int) -> float:
     """Of all threads together. Each has a row of `memory`."""
-    loop = _LOOP(_library(write).address("loop"))
+    loop, together = _LOOP(_library(write).address("loop")), threading.Barrier(len(memory))
 
-    def span(row: Array) -> tuple[float, float]:
+    def rate(row: Array) -> float:
+        together.wait(_START_SECONDS)
         start = time.perf_counter()
         loop(address_of(row), steps)
-        return start, time.perf_counter()
+        return steps / (time.perf_counter() - start)
 
     with ThreadPoolExecutor(len(memory)) as pool:
-        starts, ends = zip(*pool.map(span, memory), strict=True)
-    return len(memory) * steps / float(max(ends) - min(starts))
+        return sum(pool.map(rate, memory))
