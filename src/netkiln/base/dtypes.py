@@ -34,6 +34,7 @@ NARROW_FLOATS = (
 NARROW_INTEGERS = ("int4", "uint4", "int2", "uint2")
 _STANDARD = (BOOL, INT8, INT16, INT32, INT64, UINT8, UINT16, UINT32, UINT64, FLOAT16, FLOAT32, FLOAT64)
 _BY_NAME = {dtype.name: dtype for dtype in _STANDARD}
+NAMES = frozenset((*_BY_NAME, *NARROW_FLOATS, *NARROW_INTEGERS))
 
 
 def _ml_dtypes() -> Any:
@@ -45,7 +46,7 @@ def _ml_dtypes() -> Any:
 
 def as_dtype(dtype: DTypeLike) -> DType:
     """The supported dtype, in this machine's byte order, that `dtype` names."""
-    with suppress(KeyError, TypeError):
+    with suppress(KeyError, SyntaxError, TypeError, ValueError):  # NumPy reads part of a name as Python
         name = dtype if isinstance(dtype, str) and dtype in NARROW_FLOATS + NARROW_INTEGERS else np.dtype(dtype).name
         is_extra = name in NARROW_FLOATS + NARROW_INTEGERS and name not in _BY_NAME
         return np.dtype(getattr(_ml_dtypes(), name)) if is_extra else _BY_NAME[name]

@@ -1,9 +1,5 @@
 """Arrays from `.npy`, `.npz` and parameter files."""
 
-import zipfile
-import zlib
-from tokenize import TokenError
-
 import numpy as np
 
 from netkiln.base.dtypes import Array, DType
@@ -28,16 +24,7 @@ def read_arrays(path: PathLike) -> dict[str, Array]:
         try:
             loaded = np.load(file, allow_pickle=False)
             arrays = {UNNAMED: loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
-        except (
-            EOFError,
-            MemoryError,
-            RuntimeError,
-            SyntaxError,
-            TokenError,
-            ValueError,
-            zipfile.BadZipFile,
-            zlib.error,
-        ) as error:
+        except Exception as error:  # NumPy and zipfile raise a dozen kinds over a damaged header or member
             raise FileError(f"'{path}' cannot be read as arrays of numbers: {error}") from None
     if others := [name for name, array in arrays.items() if not isinstance(array, np.ndarray)]:
         raise FileError(f"'{path}' holds '{others[0]}', which is not an array")

@@ -6,14 +6,16 @@ not in the file: they are quantized again from the model, which each layer's fin
 
 import json
 import re
+import reprlib
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
-from typing import Any, Literal, TypeAlias, TypeVar, get_args
+from typing import Any, Literal, TypeAlias, get_args
 
 import numpy as np
 
 from netkiln.base.errors import FileError
 from netkiln.base.files import PathLike, reading, writing
+from netkiln.formats.fields import field
 
 FORMAT = "netkiln calibration"
 VERSION = 2  # version 1 has no headroom
@@ -23,7 +25,6 @@ Mode: TypeAlias = Literal["static", "dynamic", "dynamic-offset"]
 
 _SMALLEST_SCALE, _LARGEST = 1e-30, float(np.finfo(np.float32).max)
 _LIST_OF_NUMBERS = re.compile(r"\[\n[-+.,\deE\s]+\]")
-_Field = TypeVar("_Field")
 
 
 @dataclass(frozen=True)
@@ -79,13 +80,13 @@ def read(path: PathLike) -> Calibration:
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise FileError(f"'{path}' is not a calibration file. 'netkiln quantize' writes one.")
     try:
-        if (version := _field(document, "version", int)) not in range(1, VERSION + 1):
+        if (version := field(document, "version", int)) not in range(1, VERSION + 1):
             raise FileError(
                 f"'{path}' is a calibration file of version {version}, but this netkiln reads up to {VERSION}. "
                 "Upgrade netkiln, or quantize again."
             )
-        layers = {name: _layer(name, entry, version) for name, entry in _field(document, "layers", dict).items()}
-        return Calibration(_field(document, "method", str), _field(document, "samples", int), layers)
+        layers = {name: _layer(name, entry, version) for name, entry in field(document, "layers", dict).items()}
+        return Calibration(field(document, "method", str), field(document, "samples", int), layers)
     except ValueError as error:
         raise FileError(f"the calibration file '{path}' is damaged: {error}") from None
 
@@ -93,44 +94,37 @@ def read(path: PathLike) -> Calibration:
 def _layer(name: str, entry: Any, version: int) -> Layer:
     try:
         return Layer(
-            _field(entry, "fingerprint", str),
+            field(entry, "fingerprint", str),
             _number(entry.get("error"), "error", 0),
-            _field(entry, "kept_in_float", str),
+            field(entry, "kept_in_float", str),
             None if entry.get("activation") is None else _activation(entry["activation"]),
             _numbers(entry, "bias_correction", -_LARGEST),
-            version >= 2 and _field(entry, "headroom", bool),
+            version >= 2 and field(entry, "headroom", bool),
         )
     except ValueError as error:
         raise ValueError(f"in layer '{name}', {error}") from None
 
 
 def _activation(entry: Any) -> Activation:
-    mode: Any = _field(entry, "mode", str)
+    mode: Any = field(entry, "mode", str)
     if mode not in get_args(Mode):
         raise ValueError(f"'mode' must be one of {', '.join(get_args(Mode))}, not {mode!r}")
-    if not 0 <= (zero_point := _field(entry, "zero_point", int)) <= 255:
+    if not 0 <= (zero_point := field(entry, "zero_point", int)) <= 255:
         raise ValueError(f"'zero_point' must be from 0 to 255, not {zero_point}")
     return Activation(
         mode,
         _number(entry.get("scale"), "scale", _SMALLEST_SCALE),
         zero_point,
         _numbers(entry, "channel_scales", _SMALLEST_SCALE),
-        _field(entry, "replaces_float", bool),
+        field(entry, "replaces_float", bool),
     )
 
 
-def _field(entry: Any, key: str, kind: type[_Field]) -> _Field:
-    found = entry.get(key) if isinstance(entry, dict) else None
-    if type(found) is not kind:
-        raise ValueError(f"'{key}' is missing or is not of type {kind.__name__}")
-    return found
-
-
 def _numbers(entry: Any, key: str, least: float) -> tuple[float, ...]:
-    return tuple(_number(each, key, least) for each in _field(entry, key, list))
+    return tuple(_number(each, key, least) for each in field(entry, key, list))
 
 
 def _number(found: Any, key: str, least: float) -> float:
     if type(found) not in (int, float) or not least <= found <= _LARGEST:
-        raise ValueError(f"'{key}' takes numbers from {least:.2g} to {_LARGEST:.2g}, not {found!r:.40}")
+        raise ValueError(f"'{key}' takes numbers from {least:.2g} to {_LARGEST:.2g}, not {reprlib.repr(found)}")
     return float(found)

@@ -17,9 +17,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from netkiln.base.dtypes import Array, DType, as_dtype
-from netkiln.base.errors import Error, FileError
+from netkiln.base import dtypes
+from netkiln.base.dtypes import Array, DType
+from netkiln.base.errors import FileError
 from netkiln.base.files import PathLike, reading, writing
+from netkiln.base.limits import MAX_NODES, MAX_RANK, MAX_SIZE
+from netkiln.formats.fields import field, items
 
 MAGIC = b"\x89KILN\r\n\x1a"
 VERSION = 1
@@ -103,8 +106,8 @@ def read(path: PathLike) -> Artifact:
     manifest, code, pool_code = (data[ends[n] : ends[n + 1]].tobytes() for n in range(3))
     try:
         return Artifact(_decode(manifest), code, pool_code, np.frombuffer(data, np.uint8)[weights_start:])
-    except (Error, KeyError, RecursionError, TypeError, ValueError) as error:
-        raise FileError(f"'{path}' is damaged: its manifest cannot be read ({error!r})") from None
+    except (RecursionError, ValueError) as error:
+        raise FileError(f"'{path}' is damaged: its manifest cannot be read ({error})") from None
 
 
 def _encode(manifest: Manifest) -> bytes:
@@ -116,21 +119,38 @@ def _encode(manifest: Manifest) -> bytes:
 
 
 def _decode(text: bytes) -> Manifest:
-    def tensor(entry: dict[str, Any]) -> TensorInfo:
-        return TensorInfo(entry["name"], as_dtype(entry["dtype"]), tuple(entry["shape"]), entry["optional"])
-
-    def kernel(entry: dict[str, Any]) -> KernelInfo:
-        return KernelInfo(entry["kind"], entry["result"], entry["result_type"], tuple(entry["nodes"]))
-
     fields = json.loads(text)
+    inputs, outputs = (tuple(map(_tensor, items(fields, side, dict))) for side in ("inputs", "outputs"))
+    if any(len({each.name for each in side}) < len(side) for side in (inputs, outputs)):
+        raise ValueError("two tensors have one name")
+    buffers = field(fields, "buffers", int)
+    if not 0 <= buffers - len(inputs) - len(outputs) <= MAX_NODES:
+        raise ValueError("the number of buffers is impossible")
+    arena_bytes = None if fields.get("arena_bytes") is None else field(fields, "arena_bytes", int)
+    if abs(arena_bytes or 0) >= 2**64:
+        raise ValueError("the arena's size is impossible")
     return Manifest(
-        target=fields["target"],
-        triple=fields["triple"],
-        features=tuple(fields["features"]),
-        inputs=tuple(map(tensor, fields["inputs"])),
-        outputs=tuple(map(tensor, fields["outputs"])),
-        buffers=int(fields["buffers"]),
-        checks=tuple(fields["checks"]),
-        kernels=tuple(map(kernel, fields["kernels"])),
-        arena_bytes=fields["arena_bytes"],
+        target=field(fields, "target", str),
+        triple=field(fields, "triple", str),
+        features=items(fields, "features", str),
+        inputs=inputs,
+        outputs=outputs,
+        buffers=buffers,
+        checks=items(fields, "checks", str),
+        kernels=tuple(map(_kernel, items(fields, "kernels", dict))),
+        arena_bytes=arena_bytes,
     )
+
+
+def _tensor(entry: dict[str, Any]) -> TensorInfo:
+    name, shape = field(entry, "name", str), items(entry, "shape", int, str)
+    if len(shape) > MAX_RANK or not all(isinstance(size, str) or 0 <= size <= MAX_SIZE for size in shape):
+        raise ValueError(f"the shape of {name!r} is impossible")
+    if (dtype := field(entry, "dtype", str)) not in dtypes.NAMES:
+        raise ValueError(f"{name!r} has the unknown type {dtype!r}")
+    return TensorInfo(name, dtypes.as_dtype(dtype), shape, field(entry, "optional", bool))
+
+
+def _kernel(entry: dict[str, Any]) -> KernelInfo:
+    kind, result, result_type = (field(entry, key, str) for key in ("kind", "result", "result_type"))
+    return KernelInfo(kind, result, result_type, items(entry, "nodes", str))

@@ -28,7 +28,11 @@ _LONGEST_SUM = 4  # terms; a longer sum is stored, so that its terms need not al
 def apply(graph: Graph, calibration: Calibration) -> Graph:
     """`graph` is the float model, with any input shapes. Refuses a calibration that was made for another."""
     graph = optimise(graph)
-    return convert(graph, find_sites(graph), calibration)
+    try:
+        with np.errstate(over="raise"):
+            return convert(graph, find_sites(graph), calibration)
+    except FloatingPointError:
+        raise InputError("the calibration's scales overflow float32 in this model. Quantize the model again.") from None
 
 
 def convert(optimised: Graph, sites: list[Site], calibration: Calibration) -> Graph:
@@ -41,7 +45,7 @@ def convert(optimised: Graph, sites: list[Site], calibration: Calibration) -> Gr
             raise _another_model(f"the weights of '{site.name}' differ")
     chosen = {site: layer for site, layer in known.items() if not layer.kept_in_float and not site.obstacle}
     for site, layer in chosen.items():
-        if not site.is_table and not _suits(site, layer):
+        if not _suits(site, layer):
             raise InputError(f"the calibration of '{site.name}' does not suit that layer. Quantize the model again.")
     return _Converter(optimised, chosen).run()
 
@@ -51,6 +55,8 @@ def _another_model(evidence: str) -> InputError:
 
 
 def _suits(site: Site, layer: Layer) -> bool:
+    if site.is_table:
+        return layer.activation is None
     return (
         layer.activation is not None
         and (layer.activation.mode == "static" or not site.is_convolution)

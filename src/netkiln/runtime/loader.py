@@ -34,7 +34,7 @@ def check_runs_here(manifest: Manifest) -> None:
     advice = f"Compile it with the target '{suggestion}' to run it here."
     if wanted != here:
         raise UnsupportedError(f"the model was compiled for {' '.join(wanted)}, but this is {' '.join(here)}. {advice}")
-    if missing := [feature for feature in manifest.features if feature[0] != "-" and feature not in host_features()]:
+    if missing := [each for each in manifest.features if not each.startswith("-") and each not in host_features()]:
         raise UnsupportedError(
             f"the model was compiled for {manifest.target}, but this CPU lacks {', '.join(missing)}. {advice}"
         )
