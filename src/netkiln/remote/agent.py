@@ -1,7 +1,6 @@
 """`netkiln agent`: starts the programs that clients with the token send, and passes frames to and from them."""
 
 import hashlib
-import json
 import logging
 import math
 import socket
@@ -9,7 +8,6 @@ import threading
 import time
 from collections.abc import Sequence
 from contextlib import closing, suppress
-from dataclasses import asdict
 
 from netkiln.base.errors import Error, InputError
 from netkiln.remote.authentication import admit_client
@@ -87,7 +85,7 @@ class Agent:
             if not self._places.acquire(blocking=False):
                 raise BoardError(f"the agent already runs {MAX_CLIENTS} models")
             try:
-                self._serve_client(client)
+                serve_client(client, self._machine)
             finally:
                 self._places.release()
         except HangUp:
@@ -101,26 +99,28 @@ class Agent:
                 del self._threads[stream]
                 stream.close()
 
-    def _serve_client(self, client: Channel) -> None:
-        client.seconds = SILENCE_SECONDS
-        request = client.receive(Kind.DESCRIBE, Kind.PROGRAM)
-        if request.kind == Kind.DESCRIBE:
-            client.send(Kind.DONE, json.dumps(asdict(self._machine.processor())).encode())
-            return
-        size, digest = int.from_bytes(request.payload[:8], "little"), request.payload[8:]
-        if len(digest) != hashlib.sha256().digest_size or size > MAX_PROGRAM:
-            raise ProtocolError(f"a program is named by its SHA-256, and has at most {MAX_PROGRAM:,} bytes")
-        path = self._machine.store.find_program(digest)
-        if path is None:
-            client.send(Kind.NEED)
-            client.receive_data(program := memoryview(bytearray(size)))
-            if hashlib.sha256(program).digest() != digest:
-                raise BoardError("the program does not match its SHA-256")
-            path = self._machine.store.add_program(program.tobytes())
-        runner = self._machine.launch(path, math.inf)
-        with closing(runner.stream):
-            client.send(Kind.DONE)
-            _relay(client, runner)
+
+def serve_client(client: Channel, machine: LocalTransport) -> None:
+    """Answers a client that has proved itself."""
+    client.seconds = SILENCE_SECONDS
+    request = client.receive(Kind.DESCRIBE, Kind.PROGRAM)
+    if request.kind == Kind.DESCRIBE:
+        client.send(Kind.DONE, machine.processor().encode())
+        return
+    size, digest = int.from_bytes(request.payload[:8], "little"), request.payload[8:]
+    if len(digest) != hashlib.sha256().digest_size or size > MAX_PROGRAM:
+        raise ProtocolError(f"a program is named by its SHA-256, and has at most {MAX_PROGRAM:,} bytes")
+    path = machine.store.find_program(digest)
+    if path is None:
+        client.send(Kind.NEED)
+        program = bytes(client.receive_data(size))
+        if hashlib.sha256(program).digest() != digest:
+            raise BoardError("the program does not match its SHA-256")
+        path = machine.store.add_program(program)
+    runner = machine.launch(path, math.inf)
+    with closing(runner.stream):
+        client.send(Kind.DONE)
+        _relay(client, runner)
 
 
 def _tell(client: Channel, error: Error) -> None:

@@ -18,7 +18,7 @@ def _derive(token: str, purpose: str, nonces: bytes) -> bytes:
     return hmac.digest(os.fsencode(token), f"netkiln {purpose}\0".encode() + nonces, "sha256")
 
 
-class _Seal:
+class Seal:
     """Each direction has a key and a count, so a frame is good only once, in its place, on its connection."""
 
     def __init__(self, sending_key: bytes, receiving_key: bytes) -> None:
@@ -51,7 +51,7 @@ def admit_client(channel: Channel, token: str) -> None:
     if not hmac.compare_digest(answer[_NONCE_BYTES:], _derive(token, "client's proof", nonces)):
         raise BoardError("the token is wrong. Set NETKILN_TOKEN to the agent's.")
     channel.send(Kind.PROOF, _derive(token, "agent's proof", nonces))
-    channel.seal = _Seal(_derive(token, "agent's frames", nonces), _derive(token, "client's frames", nonces))
+    channel.seal = Seal(_derive(token, "agent's frames", nonces), _derive(token, "client's frames", nonces))
     channel.max_payload = MAX_PAYLOAD
 
 
@@ -63,4 +63,4 @@ def prove_to_agent(channel: Channel, token: str) -> None:
     channel.send(Kind.PROOF, nonce + _derive(token, "client's proof", nonces))
     if not hmac.compare_digest(channel.receive(Kind.PROOF).payload, _derive(token, "agent's proof", nonces)):
         raise BoardError("the agent does not know the token, so it may be an impostor")
-    channel.seal = _Seal(_derive(token, "client's frames", nonces), _derive(token, "agent's frames", nonces))
+    channel.seal = Seal(_derive(token, "client's frames", nonces), _derive(token, "agent's frames", nonces))

@@ -67,13 +67,15 @@ class Channel:
             raise ProtocolError(f"a {frame.kind.name} frame came out of turn")
         return frame
 
-    def receive_data(self, into: memoryview) -> None:
-        while into:
-            data = self.receive(Kind.DATA).payload
-            if not 0 < len(data) <= len(into):
+    def receive_data(self, size: int) -> bytearray:
+        """Memory is taken as the bytes come, not on the other side's word."""
+        data = bytearray()
+        while len(data) < size:
+            piece = self.receive(Kind.DATA).payload
+            if not 0 < len(piece) <= size - len(data):
                 raise ProtocolError("the data does not have the size that was announced")
-            into[: len(data)] = data
-            into = into[len(data) :]
+            data += piece
+        return data
 
     def write_frame(self, frame: Frame, silence: float) -> None:
         self.stream.write((self.seal.add_tag(frame) if self.seal else frame).encode(), silence)

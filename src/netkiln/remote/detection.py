@@ -1,13 +1,18 @@
 """Which target suits a board, and which models it can run."""
 
+import json
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import asdict, dataclass
 from pathlib import PurePath
+from typing import Self
 
 from netkiln.base import cpu
 from netkiln.base.errors import UnsupportedError
+from netkiln.formats.fields import field, items
 from netkiln.formats.kiln import Manifest
+from netkiln.remote.protocol import ProtocolError
 
 EMULATORS = {
     "aarch64": "qemu-aarch64",
@@ -39,6 +44,20 @@ class Processor:
     architecture: str
     target: str
     lacks: tuple[str, ...] = ()  # features, as far as they are known
+
+    def encode(self) -> bytes:
+        return json.dumps(asdict(self)).encode()
+
+    @classmethod
+    def decode(cls, description: bytes) -> Self:
+        with suppress(RecursionError, ValueError):
+            fields = json.loads(description)
+            processor = cls(
+                field(fields, "architecture", str), field(fields, "target", str), items(fields, "lacks", str)
+            )
+            if processor.target.isprintable():  # messages quote it
+                return processor
+        raise ProtocolError("its description of the CPU cannot be read")
 
     def check_runs(self, manifest: Manifest) -> None:
         advice = f"Compile it with the target '{self.target}', which is board.target."

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 import numpy as np
 
 from netkiln.base import cpu
-from netkiln.base.dtypes import Array, DType
+from netkiln.base.dtypes import INT64, Array, DType
 from netkiln.base.errors import InputError
 from netkiln.formats.kiln import Artifact, TensorInfo
 from netkiln.remote.channel import Channel
@@ -54,13 +54,11 @@ class Runner:
 
     def time(self, arrays: Arrays, bound: Arrays, calls: int, *, of_kernels: bool = False) -> Array:
         """A row for each call: its nanoseconds, then perhaps each kernel's nanoseconds and operations."""
-        rows = np.empty((calls, 1 + 2 * len(self._manifest.kernels) * of_kernels), "<i8")
         with self._conversation():
             self._send_inputs(arrays, bound)
             self._channel.send(Kind.TIME, pack(calls, of_kernels))
             self._answer(Kind.DONE, arrays)
-            self._channel.receive_data(_bytes_of(rows))
-        return rows
+            return self._receive_array((calls, 1 + 2 * len(self._manifest.kernels) * of_kernels), INT64)
 
     def close(self, reason: str = "it was closed") -> None:
         if os.getpid() != self._owner:  # a forked child that exits must not end its parent's model
@@ -122,9 +120,11 @@ class Runner:
             raise ProtocolError(f"output '{declared.name}' cannot have the shape {tuple(shape)}")
         if math.prod(filter(None, shape)) * declared.dtype.itemsize > (cpu.memory_bytes() if all(shape) else 2**62):
             raise BoardError(f"output '{declared.name}' would have the shape {tuple(shape)}, which is too large")
-        bits = np.empty(shape, _wire_dtype(declared.dtype))
-        self._channel.receive_data(_bytes_of(bits))
-        return bits.astype(bits.dtype.newbyteorder("="), copy=False).view(declared.dtype)
+        return self._receive_array(shape, declared.dtype)
+
+    def _receive_array(self, shape: Sequence[int], dtype: DType) -> Array:
+        bits = np.ndarray(shape, _wire_dtype(dtype), self._channel.receive_data(math.prod(shape) * dtype.itemsize))
+        return bits.astype(bits.dtype.newbyteorder("="), copy=False).view(dtype)
 
 
 def _wire_dtype(dtype: DType) -> DType:

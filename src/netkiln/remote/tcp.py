@@ -1,7 +1,6 @@
 """The client of `netkiln agent`."""
 
 import hashlib
-import json
 import socket
 from contextlib import closing
 
@@ -9,7 +8,7 @@ from netkiln.base.errors import InputError
 from netkiln.remote.authentication import prove_to_agent, token_from_environment
 from netkiln.remote.channel import SILENCE_SECONDS, Channel, closing_on_failure
 from netkiln.remote.detection import Processor
-from netkiln.remote.protocol import BoardError, Kind, ProtocolError, pack
+from netkiln.remote.protocol import BoardError, Kind, pack
 from netkiln.remote.streams import SocketStream
 
 DEFAULT_PORT = 9090
@@ -29,12 +28,7 @@ class TcpTransport:
         channel = self._open()
         with closing(channel.stream):
             channel.send(Kind.DESCRIBE)
-            description = channel.receive(Kind.DONE).payload
-        try:
-            fields = json.loads(description)
-            return Processor(str(fields["architecture"]), str(fields["target"]), tuple(fields["lacks"]))
-        except (KeyError, RecursionError, TypeError, ValueError):
-            raise ProtocolError("its description of the CPU cannot be read") from None
+            return Processor.decode(channel.receive(Kind.DONE).payload)
 
     def start(self, program: bytes, seconds: float) -> tuple[Channel, int]:
         channel = self._open()
