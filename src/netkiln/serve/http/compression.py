@@ -8,7 +8,8 @@ from netkiln.serve.messages import ServeError
 from netkiln.serve.protocol.tensors import brief
 
 _WINDOW_BITS = {b"gzip": 16 + zlib.MAX_WBITS, b"deflate": zlib.MAX_WBITS}
-_MAX_MEMBERS = 1024  # each one copies the rest of the body
+_MAX_MEMBERS = 1024
+_PIECE = 2**16  # at a member's end zlib copies whatever else it was given
 
 
 def decompress(body: bytes, encoding: bytes, limit: int) -> bytes:
@@ -19,20 +20,22 @@ def decompress(body: bytes, encoding: bytes, limit: int) -> bytes:
     if encoding not in _WINDOW_BITS:
         raise HttpError(415, f"the Content-Encoding must be gzip or deflate, not {brief(encoding.decode('latin-1'))}")
     problem = f"the request's body is not valid {encoding.decode()}"
-    members, room = [], limit
+    parts, room, rest = [], limit, memoryview(body)
     for _ in range(_MAX_MEMBERS if encoding == b"gzip" else 1):
         stream = zlib.decompressobj(_WINDOW_BITS[encoding])
-        try:
-            members.append(stream.decompress(body, room + 1))
-        except zlib.error as error:
-            raise ServeError(f"{problem}: {error}") from None
-        room -= len(members[-1])
-        if room < 0:
-            raise too_large(limit, "the request's body, once decompressed,")
-        if not stream.eof:
-            raise ServeError(f"{problem}: it ends too soon")
-        if not (body := stream.unused_data):
-            return b"".join(members)
+        while not stream.eof:
+            if not (piece := rest[:_PIECE]):
+                raise ServeError(f"{problem}: it ends too soon")
+            try:
+                parts.append(stream.decompress(piece, room + 1))
+            except zlib.error as error:
+                raise ServeError(f"{problem}: {error}") from None
+            room -= len(parts[-1])
+            if room < 0:
+                raise too_large(limit, "the request's body, once decompressed,")
+            rest = rest[len(piece) - len(stream.unused_data) :]
+        if not rest:
+            return b"".join(parts)
     raise ServeError(f"{problem}: more data follows its end")
 
 
