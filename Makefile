@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench bench-setup
+.PHONY: demo test lint fuzz bench bench-setup
 
 demo: $(VENV)/.core
 	$(BIN)/netkiln demo
@@ -16,6 +16,9 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check . .ci
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+fuzz: $(VENV)/.fuzz
+	$(BIN)/python -m fuzz $(FUZZ_FLAGS)
 
 bench: $(VENV)/.bench
 	$(BIN)/pip install --quiet ncnn pnnx
@@ -38,6 +41,10 @@ $(VENV)/.torch: | $(BIN)/pip
 
 $(VENV)/.dev: pyproject.toml $(VENV)/.torch
 	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@
+
+$(VENV)/.fuzz: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable '.[fuzz]'
 	touch $@
 
 $(VENV)/.bench: pyproject.toml $(VENV)/.torch
