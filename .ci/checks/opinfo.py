@@ -1,6 +1,6 @@
 """Runs PyTorch's OpInfo database on the device, and compares the results with those of PyTorch's CPU.
 
-    python .ci/checks/opinfo.py                      every sample of every entry; takes most of an hour
+    python .ci/checks/opinfo.py                      every sample of every entry, dense and strided
     python .ci/checks/opinfo.py 'index*' sort        some entries
     python .ci/checks/opinfo.py --samples 2 --part 1/4 --dtype int64 --gradients
     python .ci/checks/opinfo.py --errors             the inputs that PyTorch must refuse
@@ -207,6 +207,10 @@ def judge_writing(entry, sample):
     return summarise(judge(entry, sample, way) for way in ways)
 
 
+def is_trivial(sample):
+    return isinstance(sample.input, torch.Tensor) and sample.input.numel() <= 1
+
+
 def judge_samples(entry, options):
     dtype = getattr(torch, options.dtype)
     if dtype not in entry.supported_dtypes("cpu") or (options.gradients and not entry.supports_autograd):
@@ -214,7 +218,8 @@ def judge_samples(entry, options):
     samples = list(entry.sample_inputs_func(entry, "cpu", dtype, options.gradients))
     chosen = [(sample, strided) for sample in samples for strided in (False, True)]
     if options.samples:
-        chosen = random.Random(f"{options.seed} {entry.full_name}").sample(chosen, min(options.samples, len(chosen)))
+        random.Random(f"{options.seed} {entry.full_name}").shuffle(chosen)
+        chosen = sorted(chosen, key=lambda each: is_trivial(each[0]))[: options.samples]
     is_about_strides = entry.name.startswith("as_strided") or "sparse" in entry.name or entry.name == "resize_"
     verdict_on = judge_writing if options.writing else judge
     return [verdict_on(entry, x.noncontiguous() if strided and not is_about_strides else x) for x, strided in chosen]
@@ -225,11 +230,16 @@ def summarise(verdicts):
     return max(verdicts, key=lambda each: (VERDICTS.index(each[0]), bool(each[1])), default=("absent", ""))
 
 
+def matches(entry, patterns):
+    return any(fnmatch.fnmatchcase(entry.full_name, pattern) for pattern in patterns)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("patterns", nargs="*", default=["*"], help="entries' names, with wildcards")
+    parser.add_argument("--skip", nargs="+", default=[], help="names to leave out, with wildcards")
     parser.add_argument("--part", default="1/1", help="K/N takes every Nth entry, from the Kth")
-    parser.add_argument("--samples", type=int, help="how many to draw for each entry")
+    parser.add_argument("--samples", type=int, help="how many to draw for each entry, trivial ones last")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--dtype", default="float32")
     parser.add_argument("--gradients", action="store_true", help="also compare the backward pass")
@@ -240,7 +250,7 @@ def main():
     netkiln.torch.register(DEVICE)
     gc.freeze()  # or each collection would walk the database
     part, parts = map(int, options.part.split("/"))
-    entries = [each for each in op_db if any(fnmatch.fnmatchcase(each.full_name, p) for p in options.patterns)]
+    entries = [each for each in op_db if matches(each, options.patterns) and not matches(each, options.skip)]
     tally = Counter()
     for entry in entries[part - 1 :: parts]:
         torch.manual_seed(options.seed)
