@@ -6,7 +6,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -90,7 +90,7 @@ def fill_storage(storage: Any, nbytes: int, device: torch.device) -> int:
 
 
 def new_storage(nbytes: int, device: torch.device) -> UntypedStorage:
-    storage = _storage_at(0, device, 0)
+    storage = cast(UntypedStorage, _storage_at(0, device, 0))
     fill_storage(storage, nbytes, device)
     return storage
 
@@ -129,7 +129,7 @@ def bits_of(tensor: Tensor) -> Array:
     """An array on the same bytes, for copying them. It does not keep them alive."""
     width = tensor.element_size()
     strides = [stride * width for stride in tensor.stride()]
-    memory = _Anywhere.from_address(checked_address(tensor))
+    memory: Any = _Anywhere.from_address(checked_address(tensor))
     return np.ndarray(tensor.shape, f"u{width}" if width <= 8 else f"V{width}", memory, 0, strides)
 
 

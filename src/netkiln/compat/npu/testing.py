@@ -81,7 +81,7 @@ class TestCase(unittest.TestCase):
         if _is_list(x) and _is_list(y):
             self._require(len(x) == len(y), f"the lengths differ: {len(x)} and {len(y)}", message)
             for pair in zip(x, y, strict=True):
-                self.assertRtolEqual(*pair, prec, prec16, auto_trans_dtype, message)  # type: ignore[call-arg]
+                self.assertRtolEqual(*pair, prec, prec16, auto_trans_dtype, message)
             return
         if isinstance(y, Tensor) and (_is_list(x) or (auto_trans_dtype and isinstance(x, Tensor))):
             x = torch.as_tensor(x, dtype=y.dtype, device="cpu")
