@@ -23,7 +23,8 @@ def netkiln(folder, *arguments):
 
 @pytest.fixture(scope="module")
 def browser():
-    assert (program := shutil.which("chromium")), "install Chromium"
+    program = shutil.which("chromium")
+    assert program, "install Chromium"
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=program, args=["--disable-gpu", "--disable-quic"])
 
@@ -69,7 +70,8 @@ def test_500_kernels_with_markup_in_their_names(tmp_path, open_page):
     page.locator("#roofline circle").last.click()
     assert is_in_view(page.locator("tr:target"))
     page.locator("#kernel-499 .reads a", has_text="497").click()
-    assert is_in_view(row := page.locator("#kernel-497"))
+    row = page.locator("#kernel-497")
+    assert is_in_view(row)
     assert "'e248' (Tanh)" not in row.inner_text()
     row.locator("summary").click()
     assert "'e248' (Tanh)" in row.inner_text()

@@ -12,8 +12,7 @@ from tests.frontends.onnx_models import parse
 
 ENDLESS = """g (float[1] x) => (float[1] y) {
     go = Constant<value = bool {1}>()
-    trips = Constant<value_int = 4611686018427387904>()
-    y = Loop(trips, go, x) <body = b (int64 i, bool c, float[1] v) => (bool d, float[1] w) { d = Identity(c) w = Neg(v) }>
+    y = Loop("", go, x) <body = b (int64 i, bool c, float[1] v) => (bool d, float[1] w) { w = Neg(v) d = Equal(w, w) }>
 }"""
 
 # Says when a call is about to enter compiled code.
