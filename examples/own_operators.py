@@ -1,7 +1,7 @@
 """Two operators that netkiln lacks, defined from outside it: one as a decomposition, and one as a kernel.
 
-python examples/own_operators.py                                  # writes smoother.onnx, and runs it
-netkiln --operators examples/own_operators.py check smoother.onnx
+python examples/own_operators.py  # writes smoother.onnx, and runs it
+netkiln check smoother.onnx --operators examples/own_operators.py
 """
 
 import numpy as np

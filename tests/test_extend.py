@@ -52,8 +52,8 @@ def test_the_example_agrees_with_numpy_and_serves_the_commands(netkiln, capsys, 
     assert float(capsys.readouterr().out.split()[-1]) < 1e-5
     registry.USERS_CONVERTERS.clear()
     assert "com.example.Snake" in netkiln("check", "smoother.onnx").status
-    assert "agrees" in netkiln("--operators", EXAMPLE, "check", "smoother.onnx").out
-    assert "No such file" in netkiln("--operators", "missing.py", "check", "smoother.onnx").status
+    assert "agrees" in netkiln("check", "smoother.onnx", "--operators", EXAMPLE).out
+    assert "No such file" in netkiln("check", "smoother.onnx", "--operators", "missing.py").status
     with pytest.raises(nk.Error, match=r"node 'y' \(MovingAverage\): it takes float32"):
         nk.compile(model_of("MovingAverage"))
 

@@ -10,6 +10,7 @@ import pytest
 
 from tests.frontends.onnx_models import parse
 
+COMMAND = "bench", "endless.onnx", "--operators", "script.py"
 ENDLESS = """g (float[1] x) => (float[1] y) {
     go = Constant<value = bool {1}>()
     y = Loop("", go, x) <body = b (int64 i, bool c, float[1] v) => (bool d, float[1] w) { w = Neg(v) d = Equal(w, w) }>
@@ -61,14 +62,14 @@ def interrupt(folder, script, *arguments):
 
 def test_an_endless_loop_is_stopped(tmp_path):
     onnx.save(parse(ENDLESS), tmp_path / "endless.onnx")
-    assert interrupt(tmp_path, ANNOUNCE, "--operators", "script.py", "bench", "endless.onnx") == (130, "")
+    assert interrupt(tmp_path, ANNOUNCE, *COMMAND) == (130, "")
 
 
 def test_a_write_that_is_stuck_leaves_the_old_file_and_no_draft(tmp_path):
     (tmp_path / "out").write_text("old")
     script = f"{STUCK}from netkiln.base.files import writing\n"
     script += "with writing('out') as file:\n    file.write(b'new')\n    stick()"
-    assert interrupt(tmp_path, script, "--operators", "script.py", "demo") == (130, "")
+    assert interrupt(tmp_path, script, *COMMAND) == (130, "")
     assert (sorted(os.listdir(tmp_path)), (tmp_path / "out").read_text()) == (["out", "script.py"], "old")
 
 
@@ -76,7 +77,7 @@ def test_an_interrupt_that_a_finalizer_swallows_still_counts(tmp_path):
     script = (
         "import time\nclass Slow:\n    def __del__(self):\n        print('ready', flush=True)\n        time.sleep(99)\n"
     )
-    assert interrupt(tmp_path, f"{script}Slow()\ntime.sleep(99)", "--operators", "script.py", "demo") == (130, "")
+    assert interrupt(tmp_path, f"{script}Slow()\ntime.sleep(99)", *COMMAND) == (130, "")
 
 
 def test_a_scripts_child_does_not_speak_for_it(tmp_path):

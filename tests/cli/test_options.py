@@ -23,12 +23,14 @@ def test_the_help_has_an_example_that_parses(netkiln, name):
     COMMANDS[name].make_context(name, shlex.split(COMMANDS[name].epilog)[3:])
 
 
-def test_help_imports_no_library_but_typer():
+@pytest.mark.parametrize("command", [[], ["bench"]])
+def test_help_imports_no_library_but_typer(command):
     def imported(*arguments):
         log = subprocess.run([sys.executable, "-X", "importtime", *arguments], capture_output=True, text=True).stderr
         return {line.split()[-1].split(".")[0] for line in log.splitlines()[1:]}
 
-    assert imported("-m", "netkiln", "--help") - imported("-c", "import typer") - sys.stdlib_module_names == {"netkiln"}
+    more = imported("-m", "netkiln", *command, "--help") - imported("-c", "import typer")
+    assert more - sys.stdlib_module_names == {"netkiln"}
 
 
 def test_precision_reaches_the_compiler(netkiln):

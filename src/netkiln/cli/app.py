@@ -12,6 +12,7 @@ from netkiln.cli.options import (
     Json,
     KilnOutput,
     ModelPath,
+    Operators,
     Pictures,
     Precision,
     Running,
@@ -29,19 +30,6 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-
-
-@app.callback()
-def start(
-    operators: Annotated[
-        list[Path] | None, typer.Option(metavar="FILE.py", help="Run a file that defines operators of your own.")
-    ] = None,
-) -> None:
-    if operators:
-        from netkiln.cli.operators import load_operators
-
-        for path in operators:
-            load_operators(path)
 
 
 @app.command(epilog="Example: netkiln demo")
@@ -141,6 +129,7 @@ def quantize(
     target: Target = "host",
     shape: Shapes = None,
     precision: Precision = None,
+    operators: Operators = None,
     as_json: Json = False,
 ) -> None:
     """Quantize a model to int8, report what that cost, and write OUT.kiln and OUT.calibration.json."""
@@ -149,7 +138,7 @@ def quantize(
     from netkiln.cli.sources import ModelFile
 
     preprocessing = parse_preprocessing(*pictures)
-    file = ModelFile(model, Compiling(shape, precision=precision))
+    file = ModelFile(model, Compiling(shape, precision=precision, operators=operators))
     quantize_model(file, samples, preprocessing, output, method, target, as_json)
 
 

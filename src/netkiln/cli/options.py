@@ -21,6 +21,9 @@ Precision = Annotated[
     str | None,
     typer.Option(metavar="float32|bfloat16", help="What products with weights round to.  [default: float32]"),
 ]
+Operators = Annotated[
+    list[Path] | None, typer.Option(metavar="FILE.py", help="First run this file, which defines operators of your own.")
+]
 Target = Annotated[str, typer.Option(help="The CPU to compile for, such as x86-64-v3.")]
 Html = Annotated[
     Path | None, typer.Option(metavar="FILE", help="Also write a page with the fused graph, its times and a roofline.")
@@ -34,6 +37,7 @@ class Compiling(NamedTuple):
         Path | None, typer.Option(metavar="FILE", help="Use int8, as `netkiln quantize` calibrated it.")
     ] = None
     precision: Precision = None
+    operators: Operators = None
 
 
 class Pictures(NamedTuple):

@@ -25,7 +25,8 @@ def save_page(path: Path, file: ModelFile, build: "Build | None", manifest: Mani
     facts = {"Target": manifest.target, "Kernels": str(len(manifest.kernels))}
     remarks = [] if build else ["A .kiln file holds no graph. Give the original model to see edges and a roofline."]
     if build:
-        facts |= {"Precision": file.precision, "Weights": byte_text(build.schedule.memory.weight_bytes)}
+        facts["Precision"] = f"int8 and {file.precision}" if file.options.calibration else file.precision
+        facts["Weights"] = byte_text(build.schedule.memory.weight_bytes)
     times, peaks, shapes = [], None, {}
     if isinstance(run, str):
         remarks.append(f"Nothing was timed: {run}")

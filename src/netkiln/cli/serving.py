@@ -13,6 +13,7 @@ import typer
 from netkiln.base.errors import FileError, InputError, UnsupportedError
 from netkiln.base.extras import missing_extra
 from netkiln.base.limits import MAX_THREADS
+from netkiln.cli.options import Operators
 
 log = logging.getLogger("netkiln.serve")
 
@@ -90,6 +91,7 @@ def serve(
     threads: Annotated[
         int | None, typer.Option(min=1, max=MAX_THREADS, help="The most threads for one run of a compiled model.")
     ] = None,
+    operators: Operators = None,
     strict_readiness: Annotated[str, _switch("Be ready only while every model is.")] = "true",
     exit_on_error: Annotated[str, _switch("Exit if a model fails to load at the start.")] = "false",
     exit_timeout_secs: Annotated[
@@ -121,6 +123,7 @@ def serve(
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
     from netkiln.api.hub import local_file
+    from netkiln.cli.operators import load_operators
     from netkiln.serve.core import Options
     from netkiln.serve.main import run
     from netkiln.serve.settings import Endpoint, Settings, Tls
@@ -148,6 +151,7 @@ def serve(
     )
     if not (settings.http or settings.grpc):
         raise InputError("--allow-http and --allow-grpc are both false, so no client could call a model")
+    load_operators(operators)
     options = Options(
         repositories=repositories or [],
         file=Path(local_file(files[0])) if files else None,

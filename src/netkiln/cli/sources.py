@@ -9,6 +9,7 @@ from netkiln.base.dtypes import as_dtype
 from netkiln.base.errors import InputError
 from netkiln.base.lazy import cached_property
 from netkiln.cli.arrays import parse_shapes
+from netkiln.cli.operators import load_operators
 from netkiln.cli.options import Compiling
 from netkiln.formats import calibration
 from netkiln.formats.kiln import is_kiln
@@ -22,6 +23,7 @@ class ModelFile:
     def __init__(self, given: Path, options: Compiling) -> None:
         self.options, self.shapes = options, parse_shapes(options.shape or [])
         self.precision = "float32" if options.precision is None else options.precision
+        load_operators(options.operators)
         self.name = hub_address(given) or str(given)
         self.path = Path(local_file(given))
 

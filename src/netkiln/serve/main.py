@@ -5,6 +5,7 @@ import errno
 import gc
 import ipaddress
 import logging
+import os
 import signal
 import socket
 import ssl
@@ -13,6 +14,7 @@ from contextlib import ExitStack, suppress
 import uvloop
 
 from netkiln.base.errors import FileError, InputError, ModelError
+from netkiln.base.files import discard_drafts
 from netkiln.serve.core import Core, Options
 from netkiln.serve.grpc.listener import Listener as GrpcListener
 from netkiln.serve.http.app import App
@@ -47,6 +49,9 @@ async def _serve(options: Options, settings: Settings) -> None:
         finally:
             await core.stop()
             await asyncio.gather(*(listener.stop() for listener in started))
+    if not started:  # a model may still be compiling, on a thread that cannot be cancelled
+        discard_drafts()
+        os._exit(0)
 
 
 async def _work(
