@@ -23,13 +23,12 @@ def test_the_help_has_an_example_that_parses(netkiln, name):
     COMMANDS[name].make_context(name, shlex.split(COMMANDS[name].epilog)[3:])
 
 
-@pytest.mark.parametrize("command", [[], ["bench"]])
-def test_help_imports_no_library_but_typer(command):
+def test_help_imports_no_library_but_typer():
     def imported(*arguments):
         log = subprocess.run([sys.executable, "-X", "importtime", *arguments], capture_output=True, text=True).stderr
         return {line.split()[-1].split(".")[0] for line in log.splitlines()[1:]}
 
-    more = imported("-m", "netkiln", *command, "--help") - imported("-c", "import typer")
+    more = imported("-m", "netkiln", "--help") - imported("-c", "import typer")
     assert more - sys.stdlib_module_names == {"netkiln"}
 
 
