@@ -14,7 +14,7 @@ import pytest
 import netkiln as nk
 from fuzz.judging import judge
 from fuzz.mutation import mutate
-from fuzz.targets import NAMES, as_file, board, calibration, kiln
+from fuzz.targets import NAMES, as_file, board, calibration, join, kiln, requests
 from netkiln.formats.arrays import read_arrays
 from netkiln.remote.protocol import Kind, pack
 from netkiln.serve.http.compression import decompress
@@ -110,6 +110,11 @@ def test_announced_data_takes_no_memory_until_it_comes(data):
 def test_a_board_describes_itself_in_plain_text(change):
     description = json.dumps({"architecture": "arm", "target": "armv7", "lacks": []} | change).encode()
     assert_refused(board, board.script(board.DESCRIPTION, (Kind.DONE, description)), "description of the CPU")
+
+
+@pytest.mark.parametrize("empty_entry", [b"\x2a\0", b"\x32\0", b"\x3a\0"], ids=["inputs", "outputs", "raw"])
+def test_a_grpc_request_cannot_list_millions_of_tensors(empty_entry):
+    assert_refused(requests, join(requests.GRPC, empty_entry * (2**16 + 1)), "at most 65536")
 
 
 def test_a_gzip_member_does_not_copy_the_rest_of_the_body():

@@ -10,6 +10,8 @@ from netkiln.serve.messages import Request, Response, ServeError, datatype_of, d
 from netkiln.serve.protocol.parameters import as_count, refuse_shared_memory, set_parameters
 from netkiln.serve.protocol.tensors import brief, from_bytes, from_values, to_bytes
 
+MAX_TENSORS = 2**16  # an empty one takes two bytes of a message, and hundreds as a Python object
+
 _CONTENTS = {
     "BOOL": "bool_contents",
     **dict.fromkeys(["INT8", "INT16", "INT32"], "int_contents"),
@@ -41,7 +43,10 @@ def read_request(message: Any) -> tuple[Request, dict[str, int]]:
     request = Request(message.model_name, message.model_version, message.id)
     if parameters := message.parameters:
         set_parameters(request, values_of(parameters))
-    tensors, raw = message.inputs[:], message.raw_input_contents[:]
+    tensors, raw, outputs = message.inputs, message.raw_input_contents, message.outputs
+    if len(tensors) > MAX_TENSORS or len(raw) > MAX_TENSORS or len(outputs) > MAX_TENSORS:
+        raise ServeError(f"a request may have at most {MAX_TENSORS} inputs, and as many outputs")
+    tensors, raw = tensors[:], raw[:]
     for index, tensor in enumerate(tensors):
         name = tensor.name
         try:
@@ -56,7 +61,7 @@ def read_request(message: Any) -> tuple[Request, dict[str, int]]:
         except ServeError as error:
             raise ServeError(f"input {brief(name)}: {error}", error.status) from None
     names, classes = {}, {}
-    for output in message.outputs[:]:
+    for output in outputs[:]:
         names[output.name] = True
         if parameters := output.parameters:
             refuse_shared_memory(parameters)
