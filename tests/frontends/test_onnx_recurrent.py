@@ -83,9 +83,9 @@ def test_an_empty_sequence_gives_the_initial_state(symbolic):
 @pytest.mark.parametrize(
     ("attributes", "message"),
     [
-        ({"direction": "bidirectional"}, "W is"),
+        ({"direction": "bidirectional"}, "W has the shape"),
         ({"direction": "sideways"}, "sideways"),
-        ({"hidden_size": 5}, "W is"),
+        ({"hidden_size": 5}, "W has the shape"),
         ({"activations": ["Sigmoid"]}, "2 activations"),
         ({"activations": ["Sigmoid", "Gelu"]}, "Gelu"),
         ({"dropout": 0.5}, "dropout"),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 from netkiln.base import dtypes
 from netkiln.base.dtypes import INT64, UINT64
@@ -10,6 +10,7 @@ from netkiln.base.errors import ModelError
 from netkiln.base.limits import MAX_SIZE
 from netkiln.ir import Needs, Size, Symbol, TensorType, Value, dim
 from netkiln.ir.node import current_origin
+from netkiln.ir.types import format_shape
 from netkiln.ops.core import Primitive, SizeLike, as_shape, as_sizes, constant, make_node
 from netkiln.ops.core import sizes as size_tensor
 from netkiln.ops.elementwise import cast, where
@@ -93,6 +94,15 @@ def checked(x: Value, state: Callable[[Needs], object]) -> Value:
     needs = Needs(current_origin())
     state(needs)
     return CHECKED(x, requirements=needs.undecided) if needs.undecided else x
+
+
+def with_shape(x: Value, shape: Sequence[Size], role: str) -> Value:
+    """`x`, which must have `shape` without broadcasting. Errors call it `role`."""
+    message = f"{role} has the shape {format_shape(x.shape)}, but must have {format_shape(shape)}"
+    if x.rank != len(shape):
+        raise ModelError(message)
+    pairs = list(zip(x.shape, shape, strict=True))
+    return reshape(checked(x, lambda needs: [needs.equal(*pair, message) for pair in pairs]), shape)
 
 
 # Two uint64: the model's seed, and a number that differs each time that any such node runs.

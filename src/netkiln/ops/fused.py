@@ -5,16 +5,14 @@ A normalization runs over as many last axes as its scale has. Its statistics kee
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from netkiln.base import dtypes
 from netkiln.base.dtypes import FLOAT32, INT8, INT32, INT64, DType
 from netkiln.base.errors import ModelError
-from netkiln.ir import Size, Value, dim
+from netkiln.ir import Value, dim
 from netkiln.ir.types import format_shape
 from netkiln.ops.activations import silu
 from netkiln.ops.core import Axes, normalize_axis, with_size
-from netkiln.ops.dynamic import checked
+from netkiln.ops.dynamic import checked, with_shape
 from netkiln.ops.elementwise import absolute, cast, equal, minimum, where
 from netkiln.ops.gradients import standardize_gradient, sum_to
 from netkiln.ops.indexing import iota, take
@@ -30,17 +28,8 @@ def _wide(x: Value) -> Value:
     return cast(x, dtypes.arithmetic_dtype(x.dtype))
 
 
-def _shaped(x: Value, shape: Sequence[Size], role: str) -> Value:
-    message = f"{role} has the shape {format_shape(x.shape)}, but must have {format_shape(shape)}"
-    if x.rank != len(shape):
-        raise ModelError(message)
-    return reshape(
-        checked(x, lambda needs: [needs.equal(*pair, message) for pair in zip(x.shape, shape, strict=True)]), shape
-    )
-
-
 def _like(x: Value, other: Value, role: str) -> Value:
-    return cast(_wide(_shaped(x, other.shape, role)), other.dtype)
+    return cast(_wide(with_shape(x, other.shape, role)), other.dtype)
 
 
 class _Rows:
@@ -51,11 +40,11 @@ class _Rows:
             raise ModelError(f"gamma must have the shape of the last axes of {x.type}, but is {gamma.type}")
         first = x.rank - gamma.rank
         self.x, self.axes = _wide(x), Axes(range(first, x.rank))
-        self.gamma = cast(_wide(_shaped(gamma, x.shape[first:], "gamma")), self.x.dtype)
+        self.gamma = cast(_wide(with_shape(gamma, x.shape[first:], "gamma")), self.x.dtype)
         self._kept = (*x.shape[:first], *[1] * gamma.rank)
 
     def statistic(self, value: Value, role: str) -> Value:
-        return cast(_wide(_shaped(value, self._kept, role)), self.x.dtype)
+        return cast(_wide(with_shape(value, self._kept, role)), self.x.dtype)
 
     def residual(self, gx: Value, alpha: Value | float) -> Value:
         return self.x * alpha + _like(gx, self.x, "gx")
@@ -124,7 +113,7 @@ def _angles(x: Value, *tables: Value) -> list[Value]:
         raise ModelError(f"cos and sin must broadcast to x, which is {x.type}")
     shapes = [[1 if a == 1 else b for a, b in zip(each.shape[::-1], x.shape[::-1], strict=False)] for each in tables]
     return [
-        cast(_wide(_shaped(each, shape[::-1], role)), x.dtype)
+        cast(_wide(with_shape(each, shape[::-1], role)), x.dtype)
         for each, shape, role in zip(tables, shapes, ("cos", "sin"), strict=True)
     ]
 
@@ -186,10 +175,10 @@ def dynamic_quantize(x: Value, smoothing: Value | None, group_ends: Value | None
 
 def _smoothing_of_rows(x: Value, smoothing: Value, group_ends: Value | None) -> Value:
     if group_ends is None:
-        return _shaped(smoothing, x.shape[-1:], "smooth_scales")
+        return with_shape(smoothing, x.shape[-1:], "smooth_scales")
     if group_ends.rank != 1 or not dtypes.is_integer(group_ends.dtype):
         raise ModelError(f"group_index must be a vector of integers, not {group_ends.type}")
-    table, rows = _shaped(smoothing, [group_ends.size, x.shape[-1]], "smooth_scales"), dim.product(x.shape[:-1])
+    table, rows = with_shape(smoothing, [group_ends.size, x.shape[-1]], "smooth_scales"), dim.product(x.shape[:-1])
     passed = reduce_sum(cast(expand_dims(iota(rows), 1) >= cast(group_ends, INT64), INT64), 1, keepdims=False)
     return take(table, reshape(minimum(passed, group_ends.size - 1), x.shape[:-1]), 0)
 
@@ -210,7 +199,7 @@ def quantized_matmul(
     def per_column(value: Value, role: str) -> Value:
         leading = value.rank > 1 and role == "bias"  # one for each matrix of a batch
         shape = with_size(sums.shape, sums.rank - 2, 1)[-value.rank :] if leading else sums.shape[-1:]
-        return reshape(value, ()) if value.size == 1 else _shaped(value, shape, role)
+        return reshape(value, ()) if value.size == 1 else with_shape(value, shape, role)
 
     if bias is not None and bias.dtype == INT32:
         sums = sums + per_column(bias, "bias")
@@ -222,7 +211,7 @@ def quantized_matmul(
             raise ModelError("an int32 result takes no offset, pertoken_scale or float bias")
         return sums
     if row_scale is not None:
-        rows = _shaped(row_scale, a.shape[-1 - max(row_scale.rank, 1) : -1], "pertoken_scale")
+        rows = with_shape(row_scale, a.shape[-1 - max(row_scale.rank, 1) : -1], "pertoken_scale")
         result = result * expand_dims(cast(_wide(rows), FLOAT32), -1)
     for role, shift in shifts:
         result = result + cast(_wide(per_column(shift, role)), FLOAT32)

@@ -12,7 +12,8 @@ from netkiln.base.errors import ModelError, UnsupportedError
 from netkiln.ir import Value
 
 Convert = TypeVar("Convert", bound=Callable[..., Any])
-Choice = TypeVar("Choice")
+
+MICROSOFT = "com.microsoft"  # the domain of ONNX Runtime's operators
 
 
 class Empty:
@@ -116,10 +117,3 @@ def onnx_op(since: int = 1, *, domain: str = "", name: str | None = None) -> Cal
 def find_converter(domain: str, op_type: str, opset: int) -> Converter | None:
     versions = *USERS_CONVERTERS.get((domain, op_type), ()), *CONVERTERS.get((domain, op_type), ())
     return next((each for each in versions if each.since <= opset), None)
-
-
-def choose(attribute: str, value: str, options: Mapping[str, Choice]) -> Choice:
-    """What the `value` of a string attribute stands for."""
-    if value not in options:
-        raise ModelError(f"its attribute '{attribute}' is '{value}', not one of {', '.join(map(repr, options))}")
-    return options[value]

@@ -4,7 +4,8 @@ import math
 
 from netkiln import ops
 from netkiln.base import dtypes
-from netkiln.frontends.onnx.registry import choose, onnx_op
+from netkiln.frontends.onnx.operators.choices import choose
+from netkiln.frontends.onnx.registry import onnx_op
 from netkiln.ir import Value
 from netkiln.ops import activations
 from netkiln.ops.core import normalize_axis

@@ -7,7 +7,8 @@ from collections.abc import Callable
 
 from netkiln import ops
 from netkiln.base import dtypes
-from netkiln.frontends.onnx.registry import choose, onnx_op
+from netkiln.frontends.onnx.operators.choices import choose
+from netkiln.frontends.onnx.registry import onnx_op
 from netkiln.ir import Value
 from netkiln.ops.core import as_array, as_sizes
 from netkiln.ops.elementwise import LIBM, bitwise_and, bitwise_not

@@ -8,7 +8,8 @@ from netkiln import ops
 from netkiln.base import dtypes
 from netkiln.base.dtypes import FLOAT32, FLOAT64, UINT8, DType
 from netkiln.base.errors import ModelError
-from netkiln.frontends.onnx.registry import choose, onnx_op
+from netkiln.frontends.onnx.operators.choices import choose
+from netkiln.frontends.onnx.registry import onnx_op
 from netkiln.frontends.onnx.tensors import bit_width, dtype_of
 from netkiln.ir import Value
 

@@ -2,8 +2,8 @@
 
 from netkiln.base.errors import ModelError
 from netkiln.frontends.deferred import sizes_in
-from netkiln.frontends.onnx.operators.choices import one_of
-from netkiln.frontends.onnx.registry import choose, onnx_op
+from netkiln.frontends.onnx.operators.choices import choose, one_of
+from netkiln.frontends.onnx.registry import onnx_op
 from netkiln.ir import Value
 from netkiln.ops.resize import Mode
 from netkiln.ops.sampling import affine_grid, grid_sample

@@ -8,7 +8,8 @@ from netkiln.base.dtypes import INT64
 from netkiln.base.errors import ModelError
 from netkiln.base.limits import MAX_RANK
 from netkiln.frontends.deferred import known_size
-from netkiln.frontends.onnx.registry import choose, onnx_op
+from netkiln.frontends.onnx.operators.choices import choose
+from netkiln.frontends.onnx.registry import onnx_op
 from netkiln.ir import Needs, Shape, Value
 from netkiln.ops.core import as_value, normalize_axis, with_size
 from netkiln.ops.dynamic import checked

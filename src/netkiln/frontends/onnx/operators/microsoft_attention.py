@@ -12,13 +12,11 @@ from netkiln.frontends.deferred import known_size
 from netkiln.frontends.onnx.operators import attention as standard
 from netkiln.frontends.onnx.operators.attention import total_bias, with_past
 from netkiln.frontends.onnx.operators.microsoft_quantized import MatMulIntegerToFloat
-from netkiln.frontends.onnx.registry import onnx_op
+from netkiln.frontends.onnx.registry import MICROSOFT, onnx_op
 from netkiln.ir import Size, Value, dim
 from netkiln.ops.attention import Stages, attention, band_mask, join_heads, mask_as_bias, split_heads
 from netkiln.ops.dynamic import checked, read_sizes
 from netkiln.ops.movement import pad_axis
-
-MICROSOFT = "com.microsoft"
 
 
 def _refuse(**features: object) -> None:

@@ -11,11 +11,10 @@ from netkiln.frontends.onnx.operators.matrices import Gemm
 from netkiln.frontends.onnx.operators.normalization import LayerNormalization, SimplifiedLayerNormalization
 from netkiln.frontends.onnx.operators.recurrent import named_activations
 from netkiln.frontends.onnx.operators.sliding import Ints
-from netkiln.frontends.onnx.registry import onnx_op
+from netkiln.frontends.onnx.registry import MICROSOFT, onnx_op
 from netkiln.ir import Value
+from netkiln.ops.activations import hard_swish
 from netkiln.ops.nn import widening
-
-MICROSOFT = "com.microsoft"
 
 
 def _wide_sum(first: Value, *others: Value | None) -> Value:
@@ -132,7 +131,7 @@ def _activate(x: Value, name: str, parameters: Sequence[float]) -> Value:
         low, high = parameters
         return ops.clip(x, low, high)
     if name == "HardSwish":
-        return x * ops.clip(x / 6 + 0.5, 0, 1)
+        return hard_swish(x)
     (activation,) = named_activations([name], parameters[:1], parameters[1:2])
     return activation(x)
 

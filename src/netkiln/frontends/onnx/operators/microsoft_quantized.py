@@ -8,10 +8,11 @@ from netkiln.base import dtypes
 from netkiln.base.dtypes import FLOAT32, UINT8
 from netkiln.base.errors import ModelError, UnsupportedError
 from netkiln.frontends.onnx.operators.pooling import AveragePool, GlobalAveragePool
-from netkiln.frontends.onnx.operators.quantized import MICROSOFT, DequantizeLinear, MatMulInteger, product_scale
+from netkiln.frontends.onnx.operators.quantized import DequantizeLinear, MatMulInteger, product_scale
 from netkiln.frontends.onnx.operators.sliding import Ints
-from netkiln.frontends.onnx.registry import onnx_op
+from netkiln.frontends.onnx.registry import MICROSOFT, onnx_op
 from netkiln.ir import Size, Value, dim
+from netkiln.ops.activations import leaky_relu
 from netkiln.ops.core import normalize_axis
 from netkiln.ops.nn import widening
 from netkiln.ops.quantization import dequantize, quantize, quantize_dynamically, store
@@ -175,8 +176,7 @@ def QLinearLeakyRelu(
     *,
     alpha: float = 0.01,
 ) -> Value:
-    real = _real(x, x_scale, x_zero_point)
-    return _stored(ops.where(real < 0, real * alpha, real), y_scale, y_zero_point, x)
+    return _stored(leaky_relu(_real(x, x_scale, x_zero_point), alpha), y_scale, y_zero_point, x)
 
 
 @onnx_op(domain=MICROSOFT)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from netkiln import ops
 from netkiln.base import dtypes
 from netkiln.base.errors import ModelError
-from netkiln.frontends.onnx.registry import onnx_op
+from netkiln.frontends.onnx.registry import MICROSOFT, onnx_op
 from netkiln.frontends.onnx.tensors import dtype_of
 from netkiln.ir import Value
 from netkiln.ops import normalization
@@ -51,7 +51,7 @@ def RMSNormalization(x: Value, scale: Value, *, axis: int = -1, epsilon: float =
 
 
 @onnx_op()
-@onnx_op(domain="com.microsoft")
+@onnx_op(domain=MICROSOFT)
 def SimplifiedLayerNormalization(
     x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> tuple[Value, Value]:

@@ -6,13 +6,11 @@ from netkiln.base.dtypes import FLOAT32, UINT8
 from netkiln.base.errors import ModelError
 from netkiln.frontends.onnx.operators.convolution import Conv
 from netkiln.frontends.onnx.operators.sliding import Ints
-from netkiln.frontends.onnx.registry import onnx_op
+from netkiln.frontends.onnx.registry import MICROSOFT, onnx_op
 from netkiln.frontends.onnx.tensors import dtype_of
 from netkiln.ir import Value
 from netkiln.ops.convolution import add_bias
 from netkiln.ops.quantization import centred, dequantize, quantize, quantize_dynamically, spread, store
-
-MICROSOFT = "com.microsoft"
 
 
 @onnx_op(since=10)

@@ -9,10 +9,9 @@ from netkiln.base import dtypes
 from netkiln.base.errors import ModelError, UnsupportedError
 from netkiln.frontends.onnx.operators.choices import one_of
 from netkiln.frontends.onnx.registry import onnx_op
-from netkiln.ir import Needs, Shape, Value
-from netkiln.ir.types import format_shape
-from netkiln.ops.dynamic import checked
-from netkiln.ops.elementwise import LIBM
+from netkiln.ir import Shape, Value
+from netkiln.ops.activations import elu, hard_sigmoid, leaky_relu, softplus
+from netkiln.ops.dynamic import with_shape
 
 Activation: TypeAlias = Callable[[Value], Value]
 
@@ -22,13 +21,13 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Value], tuple[float, ...]]] = {
     "tanh": (ops.tanh, ()),
     "sigmoid": (ops.sigmoid, ()),
     "affine": (lambda x, alpha, beta: x * alpha + beta, (1.0, 0.0)),
-    "leakyrelu": (lambda x, alpha: ops.where(x < 0, x * alpha, x), (0.01,)),
+    "leakyrelu": (leaky_relu, (0.01,)),
     "thresholdedrelu": (lambda x, alpha: ops.where(x > alpha, x, 0), (1.0,)),
     "scaledtanh": (lambda x, alpha, beta: ops.tanh(x * beta) * alpha, (1.0, 1.0)),
-    "hardsigmoid": (lambda x, alpha, beta: ops.clip(x * alpha + beta, 0, 1), (0.2, 0.5)),
-    "elu": (lambda x, alpha: ops.where(x < 0, (ops.exp(x) - 1) * alpha, x), (1.0,)),
+    "hardsigmoid": (hard_sigmoid, (0.2, 0.5)),
+    "elu": (elu, (1.0,)),
     "softsign": (lambda x: x / (1 + ops.absolute(x)), ()),
-    "softplus": (lambda x: ops.relu(x) + LIBM["log1p"](ops.exp(-ops.absolute(x))), ()),
+    "softplus": (softplus, ()),
 }
 
 
@@ -99,17 +98,7 @@ def _split(x: Value, count: int) -> list[Value]:
 
 def _shaped(value: Value | None, shape: Shape, name: str, dtype: dtypes.DType) -> Value:
     """An input of the right shape in the type of the arithmetic, or zeros if it is left out."""
-    if value is None:
-        return ops.full(shape, 0, dtype)
-    message = f"{name} is {format_shape(value.shape)}, but must be {format_shape(shape)}"
-    if value.rank != len(shape):
-        raise ModelError(message)
-
-    def sizes_fit(needs: Needs) -> None:
-        for size, wanted in zip(value.shape, shape, strict=True):
-            needs.equal(size, wanted, message)
-
-    return ops.cast(ops.reshape(checked(value, sizes_fit), shape), dtype)
+    return ops.full(shape, 0, dtype) if value is None else ops.cast(with_shape(value, shape, name), dtype)
 
 
 def _scan(

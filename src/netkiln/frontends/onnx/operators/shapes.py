@@ -6,7 +6,8 @@ from netkiln import ops
 from netkiln.base.dtypes import INT64
 from netkiln.base.errors import ModelError
 from netkiln.frontends.deferred import known_ints, known_size, sizes_in
-from netkiln.frontends.onnx.registry import Item, choose, onnx_op
+from netkiln.frontends.onnx.operators.choices import choose
+from netkiln.frontends.onnx.registry import Item, onnx_op
 from netkiln.ir import Needs, Size, Value, dim
 from netkiln.ops.core import as_sizes, normalize_axes, sizes
 from netkiln.ops.dynamic import checked, known_entries

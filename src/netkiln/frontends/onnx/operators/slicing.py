@@ -1,16 +1,19 @@
 """Operators that cut, join and pad tensors."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from netkiln import ops
 from netkiln.base.errors import ModelError
 from netkiln.frontends.deferred import known_ints, sizes_in
-from netkiln.frontends.onnx.registry import choose, onnx_op
+from netkiln.frontends.onnx.operators.choices import choose
+from netkiln.frontends.onnx.registry import onnx_op
 from netkiln.ir import Operand, Size, Value, dim
 from netkiln.ops.core import as_value, normalize_axes, normalize_axis
 from netkiln.ops.dynamic import as_one_symbol, checked
 from netkiln.ops.indexing import positions
 from netkiln.ops.movement import pad_axis, slice_axis
+from netkiln.ops.sampling import fold_into_axis
 
 
 @onnx_op(since=4)
@@ -99,21 +102,11 @@ def _wrapped(index: Value, size: Size) -> Value:
     return ops.where(rest < 0, rest + size, rest)
 
 
-def _reflected(index: Value, size: Size) -> Value:
-    period = dim.maximum(2 * size - 2, 1)
-    phase = ops.remainder(ops.absolute(index), period)
-    return ops.minimum(phase, period - phase)
-
-
-def _clamped(index: Value, size: Size) -> Value:
-    return ops.clip(index, 0, size - 1)
-
-
 # For each mode but "constant", the element that a position outside an axis copies.
 _PAD_SOURCES: dict[str, Callable[[Value, Size], Value] | None] = {
     "constant": None,
-    "edge": _clamped,
-    "reflect": _reflected,
+    "edge": partial(fold_into_axis, beyond="border"),
+    "reflect": partial(fold_into_axis, beyond="mirror_at_centre"),
     "wrap": _wrapped,
 }
 
