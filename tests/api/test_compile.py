@@ -53,6 +53,21 @@ def test_shapes_fix_or_rename_sizes():
     assert nk.compile(MODEL_PATH, shapes={"images": (5, 1, 8, 8)}).outputs[0].shape == (5, 10)
 
 
+@pytest.mark.parametrize(
+    ("shapes", "message"),
+    [
+        ({"z": (1,)}, "no input 'z'"),
+        ({"x": ()}, r"cannot have shape \(\)"),
+        ({"x": (2, 5)}, r"the model takes \(n, 4\)"),
+        ({"x": (2, 4), "y": (3,)}, "'n' is given as 2, and as 3"),
+    ],
+)
+def test_shapes_that_contradict_a_graph_are_refused(shapes, message):
+    x, y = ops.placeholder("x", ["n", 4]), ops.placeholder("y", ["n"])
+    with pytest.raises(nk.Error, match=message):
+        nk.compile(nk.Graph([x, y], {"z": y @ x}), shapes=shapes)
+
+
 def test_any_named_value_can_be_an_output():
     names = [node.output[0] for node in onnx.load(MODEL_PATH).graph.node]
     outputs = nk.compile(MODEL_PATH, outputs=names).run(IMAGES)

@@ -1,30 +1,30 @@
 """Gives a graph's symbolic sizes numbers or other names."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from netkiln.base.errors import InputError
-from netkiln.ir import Graph, Node, Requirement, Size, Symbol, TensorType, Value, dim
+from netkiln.frontends.shapes import NamedShape, check_input_names, size_replacements
+from netkiln.ir import Graph, Node, Requirement, Shape, Size, Symbol, TensorType, Value, dim
 from netkiln.ir.node import map_dims
-from netkiln.ir.types import fill_message, format_shape
+from netkiln.ir.types import fill_message
 
 
-def with_input_shapes(graph: Graph, shapes: Mapping[str, Sequence[int | str]]) -> Graph:
-    inputs, values = {value.name: value for value in graph.inputs}, dict[Symbol, Size]()
-    for name, shape in shapes.items():
-        if name not in inputs:
-            raise InputError(f"a shape is given for '{name}', which is not one of the inputs {list(inputs)}")
-        declared, wanted = inputs[name].shape, [dim.symbol(size) if isinstance(size, str) else size for size in shape]
-        for old, new in zip(declared, wanted, strict=False):
-            symbol = dim.as_symbol(old)
-            if len(declared) != len(wanted) or new != (values.setdefault(symbol, new) if symbol else old):
-                raise InputError(f"input '{name}' of shape {format_shape(declared)} cannot be {format_shape(shape)}")
-    graph = _substitute(graph, values)
+def with_input_shapes(graph: Graph, shapes: Mapping[str, NamedShape]) -> Graph:
+    declared = {str(value.name): _named(value.shape) for value in graph.inputs}
+    check_input_names(shapes, declared)
+    given = size_replacements(declared, shapes)
+    sizes = {name: dim.symbol(size) if isinstance(size, str) else size for name, size in given.items()}
+    graph = _substitute(graph, {symbol: sizes[symbol.name] for symbol in graph.input_symbols if symbol.name in sizes})
     for each in graph.requirements:
         if dim.bounds(each.margin)[1] < 0:
             raise InputError(f"with these shapes, {fill_message(each.message, *each.sizes)}")
     return graph
+
+
+def _named(shape: Shape) -> NamedShape:
+    return [size if isinstance(size, int) else str(size) for size in shape]
 
 
 def _substitute(graph: Graph, values: Mapping[Symbol, Size]) -> Graph:
