@@ -7,6 +7,7 @@ cannot be read or written only costs time.
 import hashlib
 import os
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import cache
 from importlib import metadata
@@ -17,6 +18,8 @@ import platformdirs
 from netkiln.base.errors import FileError, InputError
 from netkiln.formats import kiln
 from netkiln.formats.kiln import Artifact
+
+HASH_GLOB = "[0-9a-f]" * 64
 
 _DEFAULT_MEGABYTES = 4096
 _ABANDONED_SECONDS = 3600
@@ -78,19 +81,22 @@ def _mark_used(path: Path) -> None:
     os.utime(path, ns=(now, now))
 
 
-def _evict() -> None:
-    """Removes the files used longest ago. Those that are in use stay mapped."""
-    entries, hashed = [], "[0-9a-f]" * 64
-    for path in folder().glob(f"{hashed}.kiln"):
+def keep_latest(paths: Iterable[Path], room: int) -> None:
+    """Removes the files used longest ago, until the rest fit in `room` bytes. Those that are in use stay mapped."""
+    entries = []
+    for path in paths:
         with suppress(FileNotFoundError):
             status = path.stat()
             entries.append((status.st_mtime_ns, status.st_size, path))
-    room = capacity()
     for _, size, path in sorted(entries, reverse=True):
         room -= size
         if room < 0:
             path.unlink(missing_ok=True)
-    for path in folder().glob(f".{hashed}.kiln.*.tmp"):
+
+
+def _evict() -> None:
+    keep_latest(folder().glob(f"{HASH_GLOB}.kiln"), capacity())
+    for path in folder().glob(f".{HASH_GLOB}.kiln.*.tmp"):
         with suppress(FileNotFoundError):
             if path.stat().st_mtime < time.time() - _ABANDONED_SECONDS:
                 path.unlink()

@@ -43,14 +43,11 @@ class Model:
         raise NotImplementedError
 
 
-class CompiledModel(Model):
+class ArtifactModel(Model):
+    """A model that is compiled already, wherever it runs."""
+
     def __init__(self, artifact: Artifact, threads: int) -> None:
         self.artifact, self.threads = artifact, threads
-
-    @cached_property
-    def executable(self) -> Executable:
-        """Loaded on first use, because a model for another CPU can still be saved."""
-        return Executable(self.artifact, self.threads)
 
     @property
     def inputs(self) -> tuple[TensorInfo, ...]:
@@ -60,11 +57,18 @@ class CompiledModel(Model):
     def outputs(self) -> tuple[TensorInfo, ...]:
         return self.artifact.manifest.outputs
 
-    def run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
-        return self.executable.run(inputs)
-
     def save(self, path: PathLike) -> None:
         kiln.write(self.artifact, path)
+
+
+class CompiledModel(ArtifactModel):
+    @cached_property
+    def executable(self) -> Executable:
+        """Loaded on first use, because a model for another CPU can still be saved."""
+        return Executable(self.artifact, self.threads)
+
+    def run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
+        return self.executable.run(inputs)
 
     def _compiled_for(self, inputs: Mapping[str, Any]) -> "CompiledModel":
         return self

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Self
 
 from netkiln.api.hub import local_file
-from netkiln.api.model import CompiledModel, Model, thread_count
+from netkiln.api.model import ArtifactModel, Model, thread_count
 from netkiln.base.errors import InputError
 from netkiln.base.files import PathLike
 from netkiln.formats import kiln
@@ -82,7 +82,7 @@ def _patience(timeout: float) -> float:
 def _artifact_of(model: Model | PathLike) -> Artifact:
     if isinstance(model, str | os.PathLike):
         return kiln.read(local_file(model))
-    if isinstance(model, CompiledModel | RemoteModel):
+    if isinstance(model, ArtifactModel):
         return model.artifact
     if isinstance(model, Model):
         raise InputError("this model compiles as it runs, so it cannot go on a board")

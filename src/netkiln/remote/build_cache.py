@@ -7,7 +7,6 @@ import hashlib
 import os
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from pathlib import Path
 
 from netkiln.api import cache as compile_cache
 from netkiln.base.errors import FileError
@@ -34,22 +33,10 @@ def cached(ingredients: Iterable[bytes], build: Callable[[], bytes]) -> bytes:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         with writing(path) as file:
             file.write(_digest(contents) + contents)
-        _evict(path.parent, capacity)
+        # The pattern also takes the drafts of writers that died.
+        compile_cache.keep_latest(path.parent.glob(f"*{compile_cache.HASH_GLOB}*"), capacity)
     return contents
 
 
 def _digest(data: bytes) -> bytes:
     return hashlib.sha256(data).digest()
-
-
-def _evict(folder: Path, room: int) -> None:
-    """Removes the files used longest ago, and with them the drafts of writers that died."""
-    entries = []
-    for path in folder.glob(f"*{'[0-9a-f]' * 64}*"):
-        with suppress(FileNotFoundError):
-            status = path.stat()
-            entries.append((status.st_mtime_ns, status.st_size, path))
-    for _, size, path in sorted(entries, reverse=True):
-        room -= size
-        if room < 0:
-            path.unlink(missing_ok=True)

@@ -10,12 +10,11 @@ from typing import Any
 import numpy as np
 
 from netkiln import params
-from netkiln.api.model import Model
+from netkiln.api.model import ArtifactModel
 from netkiln.base.dtypes import Array
 from netkiln.base.errors import InputError
 from netkiln.base.files import PathLike
-from netkiln.formats import kiln
-from netkiln.formats.kiln import Artifact, TensorInfo
+from netkiln.formats.kiln import Artifact
 from netkiln.remote.runner import Arrays, Runner
 from netkiln.runtime.inputs import check_inputs
 
@@ -23,22 +22,14 @@ _BATCH_SECONDS = 0.1  # of calls that one request times
 _MOST_CALLS = 10_000
 
 
-class RemoteModel(Model):
+class RemoteModel(ArtifactModel):
     """What `board.load` returns. Threads may share one, and their calls take turns."""
 
     def __init__(self, artifact: Artifact, runner: Runner, bytes_sent: int) -> None:
-        self.artifact, self.threads = artifact, runner.threads
+        super().__init__(artifact, runner.threads)
         self.bytes_sent = bytes_sent  # of the program and the weights: 0 if the board had both
         self._runner, self._bound = runner, dict[str, Array]()
         weakref.finalize(self, runner.close)
-
-    @property
-    def inputs(self) -> tuple[TensorInfo, ...]:
-        return self.artifact.manifest.inputs
-
-    @property
-    def outputs(self) -> tuple[TensorInfo, ...]:
-        return self.artifact.manifest.outputs
 
     def bind(self, inputs: Mapping[str, Any] | PathLike) -> None:
         """Gives inputs, from a dict or a parameter file, the values that they have when a run leaves them out.
@@ -67,9 +58,6 @@ class RemoteModel(Model):
             times += (nanoseconds / 1e6).tolist()
             latest = nanoseconds.mean()
         return times
-
-    def save(self, path: PathLike) -> None:
-        kiln.write(self.artifact, path)
 
     def close(self) -> None:
         """Ends the model's process on the board. So does closing the board, or dropping the model."""
