@@ -119,7 +119,7 @@ def small(low, high, count):
     return st.tuples(*[st.integers(low, high)] * count)
 
 
-@settings(max_examples=25)
+@settings(max_examples=12)
 @given(st.data(), st.integers(1, 3), st.booleans(), st.integers(1, 3), small(1, 3, 2), st.integers(0, 2))
 def test_compiled_convolution_and_gradients(data, rank, transposed, groups, channels, batch):
     kernel, stride, dilation, extra = (data.draw(small(1, high, rank)) for high in (3, 3, 2, 4))

@@ -50,6 +50,8 @@ def read_program(path: PathLike) -> ExportedProgram:
 def _check_archive(file: IO[bytes], path: PathLike) -> None:
     """PyTorch's reader ignores checksums. Its writer leaves them 0 if it is told to."""
     with zipfile.ZipFile(file) as archive:
+        if all(member.header_offset for member in archive.infolist()):  # what was found is an archive within it
+            raise zipfile.BadZipFile("its end is missing")
         names = {name.rpartition("/")[2] for name in archive.namelist()}
         if _OLD_PROGRAM in names:
             raise UnsupportedError(f"'{path}' is from an old PyTorch. Load it and save it again with this version.")
