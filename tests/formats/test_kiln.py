@@ -69,6 +69,15 @@ def test_any_flipped_byte_or_truncation_is_refused(path):
                 nk.load(path)
 
 
+def test_a_file_named_as_onnx_is_never_taken_for_code(path):
+    disguised = path.rename(path.with_suffix(".ONNX"))
+    with pytest.raises(nk.Error, match="not an ONNX model: it holds native code"):
+        kiln.is_kiln(disguised)
+    disguised.write_bytes(b"PK\3\4, as a .pt2 file starts")
+    with pytest.raises(nk.Error, match="not an ONNX model; it looks like a zip archive"):
+        nk.compile(disguised)
+
+
 def test_other_files_are_refused(tmp_path):
     (tmp_path / "pointer").write_text("version https://git-lfs.github.com/spec/v1\n")
     for name, words in (("pointer", "Git LFS"), ("missing", "No such file"), (".", "folder")):

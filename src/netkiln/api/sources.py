@@ -161,6 +161,7 @@ def open_source(model: ModelSource) -> Source:
         raise FileError(
             f"'{model}' is already compiled and holds no graph. Open it with nk.load, or give the original."
         )
-    if Path(model).suffix == ".pt2" or _is_zip(model):
+    suffix = Path(model).suffix.lower()
+    if suffix == ".pt2" or (suffix != ".onnx" and _is_zip(model)):  # reading a .pt2 file can run code
         return TorchSource(model)
     return OnnxSource(onnx.read_model(model), Path(model).absolute().parent)

@@ -13,6 +13,7 @@ import mmap
 import struct
 import zlib
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -70,8 +71,12 @@ class Artifact:
 
 
 def is_kiln(path: PathLike) -> bool:
+    """By its contents. People run a stranger's ONNX model, so that name must never bring native code."""
     with reading(path) as file:
-        return file.read(len(MAGIC)) == MAGIC
+        found = file.read(len(MAGIC)) == MAGIC
+    if found and Path(path).suffix.lower() == ".onnx":
+        raise FileError(f"'{path}' is not an ONNX model: it holds native code. If you trust it, name it .kiln.")
+    return found
 
 
 def write(artifact: Artifact, path: PathLike) -> None:
