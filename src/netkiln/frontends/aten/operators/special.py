@@ -69,7 +69,7 @@ def _zeta(s: Value, q: Value) -> Value:
 @aten_op("polygamma")
 def polygamma(n: int, x: Value) -> Value:
     def derivative(x: Value) -> Value:
-        return _zeta(ops.constant(n + 1, x.dtype), x) * ((-1) ** (n + 1) * float(math.factorial(n)))
+        return _zeta(ops.constant(n + 1, x.dtype), x) * float((-1) ** (n + 1) * math.factorial(n))
 
     require(0 <= n <= 170, "polygamma(n, x) takes an n from 0 to 170")
     return apply(in_float64(derivative if n else _digamma), float_type(x), x)
