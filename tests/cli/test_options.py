@@ -23,12 +23,19 @@ def test_the_help_has_an_example_that_parses(netkiln, name):
     COMMANDS[name].make_context(name, shlex.split(COMMANDS[name].epilog)[3:])
 
 
-def test_help_imports_no_library_but_typer():
+def test_the_overview_lists_every_command(netkiln):
+    words = " ".join(netkiln("--help").out.split())
+    assert all(f"{name} {command.help}" in words for name, command in COMMANDS.items())
+    assert netkiln("bnech").status == 2
+
+
+@pytest.mark.parametrize("command", [[], ["bench"]])
+def test_help_imports_no_library_but_typer(command):
     def imported(*arguments):
         log = subprocess.run([sys.executable, "-X", "importtime", *arguments], capture_output=True, text=True).stderr
         return {line.split()[-1].split(".")[0] for line in log.splitlines()[1:]}
 
-    more = imported("-m", "netkiln", "--help") - imported("-c", "import typer")
+    more = imported("-m", "netkiln", *command, "--help") - imported("-c", "import typer")
     assert more - sys.stdlib_module_names == {"netkiln"}
 
 

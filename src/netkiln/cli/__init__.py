@@ -9,10 +9,11 @@ from netkiln.cli.interrupts import interruptible
 def main() -> None:
     with interruptible():
         from netkiln.cli.app import app
+        from netkiln.cli.dispatch import dispatch
         from netkiln.cli.display import printable
 
         try:
-            app(prog_name="netkiln")
+            dispatch(app, sys.argv[1:])
         except Error as error:
             sys.exit(f"error: {printable(str(error))}")
         except MemoryError:

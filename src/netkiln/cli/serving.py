@@ -1,12 +1,11 @@
 """The command `serve`. It has many flags, since it takes Triton's."""
 
-import logging
 import os
 import re
 import sys
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -15,7 +14,8 @@ from netkiln.base.extras import missing_extra
 from netkiln.base.limits import MAX_THREADS
 from netkiln.cli.options import Operators
 
-log = logging.getLogger("netkiln.serve")
+if TYPE_CHECKING:
+    from logging import Logger
 
 _EXTRA = ["grpc", "httptools", "orjson", "prometheus_client", "tritonclient", "uvicorn", "uvloop"]
 _SWITCH_WORDS = dict.fromkeys(["true", "on", "1"], True) | dict.fromkeys(["false", "off", "0"], False)
@@ -162,7 +162,7 @@ def serve(
         strict_readiness=_is_on("strict-readiness", strict_readiness),
         exit_timeout_seconds=exit_timeout_secs,
     )
-    _start_log(log_file, is_verbose=_SWITCH_WORDS.get(log_verbose.lower(), True))
+    log = _start_log(log_file, is_verbose=_SWITCH_WORDS.get(log_verbose.lower(), True))
     if ignored:
         log.warning("these flags of Triton's have no effect here: %s", ", ".join(dict.fromkeys(ignored)))
     run(options, settings)
@@ -193,10 +193,14 @@ def _is_on(flag: str, word: str) -> bool:
     return _SWITCH_WORDS[word.lower()]
 
 
-def _start_log(path: Path | None, is_verbose: bool) -> None:
+def _start_log(path: Path | None, is_verbose: bool) -> "Logger":
+    import logging  # here, since --help does without
+
     try:
         handler = logging.FileHandler(path, encoding="utf-8") if path else logging.StreamHandler(sys.stderr)
     except OSError as error:
         raise FileError(f"cannot write the log to {path}: {error.strerror}") from None
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", handlers=[handler])
+    log = logging.getLogger("netkiln.serve")
     log.setLevel(logging.DEBUG if is_verbose else logging.INFO)
+    return log
