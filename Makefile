@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint fuzz bench bench-setup
+.PHONY: demo test lint check-install fuzz bench bench-setup
 
 demo: $(VENV)/.core
 	$(BIN)/netkiln demo
@@ -16,6 +16,9 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check . .ci
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+check-install:
+	$(PYTHON) scripts/check_install.py $(CASES)
 
 fuzz: $(VENV)/.fuzz
 	$(BIN)/python -m fuzz $(FUZZ_FLAGS)

@@ -27,6 +27,7 @@ def local_cluster(
         # Without this file, Ray asks three clouds' metadata services where it is, even with usage statistics off.
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
         variables = {name: value for name, value in inherited.items() if not name.startswith("RAY_")}
+        variables.pop("PYTHONDONTWRITEBYTECODE", None)  # a dozen processes import Ray
         variables |= SETTINGS | {"HOME": home, "RAY_TMPDIR": home}
         command, pipe = [python, "-P", __file__, str(nodes)], subprocess.PIPE
         with subprocess.Popen(command, env=variables, cwd=home, text=True, stdin=pipe, stdout=pipe) as process:
