@@ -21,7 +21,7 @@ from netkiln.frontends.aten.errors import SymbolicSize
 from netkiln.frontends.aten.translation import array_of
 from netkiln.torch.backend_lists import list_decompositions
 from netkiln.torch.backend_programs import MOST_SHAPES, Ending, Program
-from netkiln.torch.backend_weights import Snapshot, mark
+from netkiln.torch.backend_weights import Snapshot, mark, read_address
 from netkiln.torch.kernels import remember
 
 PATIENCE = 16  # the calls for which weights must stay as they are before they are compiled in again
@@ -146,7 +146,7 @@ def _forget(owner: "weakref.ref[_Inference]", key: int) -> None:
 
 def _stamp(tensor: Tensor) -> tuple[int, int]:
     """It misses some changes, which costs at most a compilation."""
-    return tensor.const_data_ptr(), 0 if tensor.is_inference() else tensor._version
+    return read_address(tensor), 0 if tensor.is_inference() else tensor._version
 
 
 def _weight_positions(module: fx.GraphModule) -> list[int]:

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from netkiln.frontends.aten.translation import array_of
 
+read_address = Tensor.const_data_ptr  # type: ignore[attr-defined]  # `data_ptr` would clear the mark
 _is_marked = torch._C._is_cow_tensor  # type: ignore[attr-defined]
 _SOLE_USE = 2  # the tensor's, and that of the storage's Python object. A view's base has a third
 
@@ -27,7 +28,7 @@ def mark(tensor: Tensor) -> bool:
     own_uses = _SOLE_USE + (tensor._base is not None)
     if storage.is_shared() or not (storage.resizable() or torch._C._storage_Use_Count(storage._cdata) == own_uses):
         return False
-    if not storage.resizable() and _is_privately_mapped(tensor.const_data_ptr()):
+    if not storage.resizable() and _is_privately_mapped(read_address(tensor)):
         _read_into_memory(storage)
     with suppress(RuntimeError):  # for memory that is not PyTorch's own
         tensor.detach()._lazy_clone()
@@ -60,11 +61,11 @@ class Snapshot:
         self._note(tensor)
 
     def _note(self, tensor: Tensor) -> None:
-        self._storage: Any = tensor.untyped_storage()  # kept, so that no other gets its address
-        self._mark, self._address = self._storage.netkiln_mark, tensor.const_data_ptr()
+        storage: Any = tensor.untyped_storage()  # kept, so that no other gets its address
+        self._storage, self._mark, self._address = storage, storage.netkiln_mark, read_address(tensor)
 
     def matches(self, tensor: Tensor) -> bool:
-        if _is_marked(tensor) and tensor.const_data_ptr() == self._address and self._storage.netkiln_mark is self._mark:
+        if _is_marked(tensor) and read_address(tensor) == self._address and self._storage.netkiln_mark is self._mark:
             return True
         # Some of PyTorch's operators ask to write to what they only read.
         if not mark(tensor) or _digest(tensor) != self._digest:
@@ -74,4 +75,4 @@ class Snapshot:
 
 
 def _digest(tensor: Tensor) -> bytes:
-    return hashlib.sha256(array_of(tensor).reshape(-1).view("u1")).digest()
+    return hashlib.sha256(array_of(tensor).reshape(-1).view("u1").data).digest()

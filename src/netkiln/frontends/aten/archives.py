@@ -81,8 +81,8 @@ def _read(archive: PT2ArchiveReader, path: PathLike) -> ExportedProgram:
     for entry in program.graph_module.module_call_graph:
         if signature := entry.signature:
             signature.in_spec, signature.out_spec = map(_with_plain_containers, (signature.in_spec, signature.out_spec))
-    weights: Any = _package._load_state_dict(archive, _NAME), _package._load_constants(archive, _NAME)
-    return serialize.ExportedProgramDeserializer().deserialize(program, *weights, None)
+    weights, others = _package._load_state_dict(archive, _NAME), _package._load_constants(archive, _NAME)
+    return serialize.ExportedProgramDeserializer().deserialize(program, weights, others, None)
 
 
 def _with_plain_containers(text: str) -> str:
