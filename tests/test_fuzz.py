@@ -18,6 +18,7 @@ from fuzz.targets import NAMES, as_file, board, calibration, join, kiln, request
 from netkiln.formats.arrays import read_arrays
 from netkiln.remote.protocol import Kind, pack
 from netkiln.serve.http.compression import decompress
+from netkiln.serve.http.reading import read_json
 
 TARGETS = {name: importlib.import_module(f"fuzz.targets.{name}") for name in NAMES}
 
@@ -115,6 +116,13 @@ def test_a_board_describes_itself_in_plain_text(change):
 @pytest.mark.parametrize("empty_entry", [b"\x2a\0", b"\x32\0", b"\x3a\0"], ids=["inputs", "outputs", "raw"])
 def test_a_grpc_request_cannot_list_millions_of_tensors(empty_entry):
     assert_refused(requests, join(requests.GRPC, empty_entry * (2**16 + 1)), "at most 65536")
+
+
+@pytest.mark.parametrize("number", [2**64 - 1, 2**64, -(2**63), -(2**63) - 1, 10**40])
+def test_both_json_parsers_read_a_large_integer_alike(number):
+    strict, loose = (json.dumps({"inputs": [], "parameters": {"a": number, "b": b}}).encode() for b in (0, np.nan))
+    assert repr(read_json(loose)["parameters"]["a"]) == repr(read_json(strict)["parameters"]["a"])
+    requests.parse(join(requests.HTTP, loose))
 
 
 def test_a_gzip_member_does_not_copy_the_rest_of_the_body():

@@ -106,7 +106,7 @@ def _read_loose_json(text: bytes, strict_error: Exception) -> Any:
     problem = str(strict_error)
     if b"NaN" in text or b"Infinity" in text or text.startswith(_BYTE_ORDER_MARKS):
         try:
-            document = json.loads(text, parse_float=_finite)
+            document = json.loads(text, parse_float=_finite, parse_int=_within_64_bits)
             json.dumps(document, ensure_ascii=False).encode()  # fails on half a surrogate pair, as orjson does
             return document
         except RecursionError:
@@ -120,6 +120,11 @@ def _finite(text: str) -> float:
     if math.isinf(number := float(text)):
         raise ValueError(f"the number {brief(text)} is out of range")
     return number
+
+
+def _within_64_bits(text: str) -> int | float:
+    """A larger integer becomes a float, as it does in orjson, which could not write it."""
+    return number if len(text) <= 20 and -(2**63) <= (number := int(text)) < 2**64 else _finite(text)
 
 
 def _read_inputs(entries: list[Any], body: bytes, position: int, inputs: dict[str, Array]) -> None:
