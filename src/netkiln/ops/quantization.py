@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import reduce
+
 import numpy as np
 
 from netkiln.base import dtypes
@@ -83,4 +85,5 @@ def largest_short_sums(weights: Array, steps: int) -> Array:
         weights = np.pad(weights, [*[(0, 0)] * len(batch), (0, spare), (0, 0)])
     runs = weights.reshape(weights.size // max(4 * steps * columns, 1), steps, 2, 2, columns)
     terms = [runs[:, step, :, neighbour] for step in range(steps) for neighbour in (0, 1)]
-    return np.asarray((abs(sum(terms)) + sum(map(abs, terms))).max((0, 1), initial=0) / 2)
+    net, gross = reduce(np.add, terms), reduce(np.add, map(np.abs, terms))
+    return np.asarray((abs(net) + gross).max((0, 1), initial=0) / 2)
