@@ -15,6 +15,8 @@ from netkiln.frontends.deferred import Undecided
 from netkiln.frontends.onnx import import_model
 from netkiln.frontends.onnx.library import NEWEST_OPSET
 
+__all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device"]
+
 Inputs = Mapping[str, ArrayLike] | Sequence[ArrayLike] | Array
 
 # ONNX's test runner passes each case's tolerances to `prepare`.
