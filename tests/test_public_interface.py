@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import re
 from pathlib import Path
 
 import typer
@@ -27,8 +28,11 @@ def described(name, thing):
     """Without annotations, which a program does not depend on."""
     if inspect.isclass(thing) or not callable(thing):
         return name
+    if overload := getattr(thing, "default", None):  # an operator of PyTorch's
+        return f"{name}: {overload._schema}"
     parameters = inspect.signature(thing).parameters.values()
-    return f"{name}{inspect.Signature([each.replace(annotation=each.empty) for each in parameters])}"
+    signature = inspect.Signature([each.replace(annotation=each.empty) for each in parameters])
+    return name + re.sub(r"<function .*? at \w+>", "...", str(signature))
 
 
 def interface():
