@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from functools import reduce
 
-from typing import Any
-
 import numpy as np
 
 from netkiln.base import dtypes
@@ -86,6 +84,6 @@ def largest_short_sums(weights: Array, steps: int) -> Array:
     if spare := -depth % (4 * steps):
         weights = np.pad(weights, [*[(0, 0)] * len(batch), (0, spare), (0, 0)])
     runs = weights.reshape(weights.size // max(4 * steps * columns, 1), steps, 2, 2, columns)
-    terms: Any = [runs[:, step, :, neighbour] for step in range(steps) for neighbour in (0, 1)]
+    terms = [runs[:, step, :, neighbour] for step in range(steps) for neighbour in (0, 1)]
     net, gross = reduce(np.add, terms), reduce(np.add, map(np.abs, terms))
     return np.asarray((abs(net) + gross).max((0, 1), initial=0) / 2)
