@@ -8,7 +8,7 @@ import onnx
 import pytest
 
 from netkiln.cli.arrays import parse_shapes
-from netkiln.demo import MODEL_PATH
+from netkiln.demo import HELD_OUT_PATH, MODEL_PATH
 from netkiln.kernels import arithmetic, rows
 from netkiln.passes import affine
 from tests.frontends.onnx_models import parse
@@ -50,6 +50,27 @@ def test_compile_then_run(netkiln, files, inputs):
 def test_a_model_with_one_input_needs_no_name(netkiln):
     np.save("x.npy", np.zeros((3, 1, 8, 8), np.float32))
     assert "probabilities: float32 (3, 10)" in netkiln("run", MODEL_PATH, "--input", "x.npy").out
+
+
+def test_labels_beside_the_inputs_are_ignored_with_a_note():
+    command = [sys.executable, "-m", "netkiln", "run", MODEL_PATH, "--input", HELD_OUT_PATH, "--json"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert json.loads(done.stdout)["outputs"]["probabilities"]["shape"] == [360, 10]
+    assert done.stderr == "Ignoring what is not an input of the model: 'labels'\n"
+
+
+def test_other_arrays_hide_no_missing_or_misspelt_input(netkiln):
+    text = "g (float[2] left, float[2] right, float[2] bias = {1, 2}) => (float[2] y) { y = Sum(left, right, bias) }"
+    onnx.save(parse(text), "sum.onnx")
+    np.savez("left.npz", left=B, labels=A)
+    np.savez("right.npz", right=B, labels=A)
+    np.savez("rihgt.npz", rihgt=B, labels=A)
+    np.savez("bais.npz", right=B, bais=B)
+    assert "[21. 42.]" in netkiln("run", "sum.onnx", "-i", "left.npz", "right.npz").out
+    assert netkiln("check", "sum.onnx", "-i", "left.npz", "right.npz").status == 0
+    assert "input 'right' is missing" in netkiln("run", "sum.onnx", "-i", "left.npz").status
+    assert "Did you mean 'right'?" in netkiln("run", "sum.onnx", "-i", "left.npz", "rihgt.npz").status
+    assert "Did you mean 'bias'?" in netkiln("run", "sum.onnx", "-i", "left.npz", "bais.npz").status
 
 
 @pytest.mark.parametrize(

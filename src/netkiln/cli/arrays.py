@@ -1,5 +1,6 @@
 """The arrays, pictures and shapes that the command line names."""
 
+import difflib
 import os
 import re
 import zipfile
@@ -14,7 +15,7 @@ from netkiln.base import dtypes
 from netkiln.base.dtypes import Array
 from netkiln.base.errors import InputError
 from netkiln.base.files import writing
-from netkiln.cli.display import note
+from netkiln.cli.display import node_list, note
 from netkiln.formats.arrays import UNNAMED, read_arrays, with_type
 from netkiln.formats.kiln import TensorInfo
 from netkiln.quant.pictures import PictureReader, Preprocessing, is_picture
@@ -77,7 +78,7 @@ def _parse_numbers(flag: str, text: str | None) -> list[float] | None:
 
 def read_inputs(files: InputFiles, declared: Sequence[TensorInfo]) -> dict[str, Array]:
     """Each is an `.npz` or parameter file, `NAME=FILE`, or an `.npy` file or a picture for a model with one input."""
-    names, arrays = [each.name for each in declared], dict[str, Array]()
+    names, arrays, others = [each.name for each in declared], dict[str, Array](), set[str]()
     required = [each.name for each in declared if not each.optional] or names
     for text in files.texts:
         name = max((each for each in names if text.startswith(f"{each}=")), key=len, default=None)
@@ -96,11 +97,27 @@ def read_inputs(files: InputFiles, declared: Sequence[TensorInfo]) -> dict[str, 
             if name not in found and len(found) != 1:
                 raise InputError(f"'{path}' has no array '{name}', only {', '.join(found) or 'none'}")
             found = {name: found[name] if name in found else next(iter(found.values()))}
+        else:
+            others |= found.keys() - names
+            found = {key: array for key, array in found.items() if key in names}
         if twice := found.keys() & arrays.keys():
             raise InputError(f"input '{min(twice)}' is given twice")
         arrays.update(found)
+    if others:
+        _pass_over(sorted(others), [each for each in declared if each.name not in arrays])
     types = {each.name: each.dtype for each in declared}
     return {name: with_type(array, types.get(name)) for name, array in arrays.items()}
+
+
+def _pass_over(others: Sequence[str], absent: Sequence[TensorInfo]) -> None:
+    """Labels may lie beside the inputs. But a name that is close to an absent input's is taken for a misspelling."""
+    for other in others:
+        if close := difflib.get_close_matches(other, [each.name for each in absent], 1):
+            raise InputError(f"the model has no input named '{other}'. Did you mean '{close[0]}'?")
+    listing = node_list([f"'{other}'" for other in others])
+    if missing := [f"'{each.name}'" for each in absent if not each.optional]:
+        raise InputError(f"input {', '.join(missing)} is missing, and the model has no input named {listing}")
+    note(f"Ignoring what is not an input of the model: {listing}")
 
 
 def _read_picture(path: str, name: str, declared: Sequence[TensorInfo], preprocessing: Preprocessing) -> Array:
