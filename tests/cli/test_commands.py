@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 import pytest
 
-from netkiln.cli.arrays import parse_shapes
+from netkiln.cli.parsing import parse_shapes
 from netkiln.demo import HELD_OUT_PATH, MODEL_PATH
 from netkiln.kernels import arithmetic, rows
 from netkiln.passes import affine

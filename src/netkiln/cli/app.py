@@ -133,7 +133,7 @@ def quantize(
     as_json: Json = False,
 ) -> None:
     """Quantize a model to int8, report what that cost, and write OUT.kiln and OUT.calibration.json."""
-    from netkiln.cli.arrays import parse_preprocessing
+    from netkiln.cli.parsing import parse_preprocessing
     from netkiln.cli.quantizing import quantize_model
     from netkiln.cli.sources import ModelFile
 

@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING
 
 import netkiln as nk
 from netkiln.base.dtypes import Array
-from netkiln.cli.arrays import InputFiles, parse_preprocessing
+from netkiln.cli.arrays import InputFiles
 from netkiln.cli.boards import board_at
 from netkiln.cli.display import progress
 from netkiln.cli.options import Compiling, Running
+from netkiln.cli.parsing import parse_preprocessing
 from netkiln.cli.sources import ModelFile
 
 if TYPE_CHECKING:

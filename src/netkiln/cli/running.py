@@ -5,10 +5,10 @@ from pathlib import Path
 import numpy as np
 
 from netkiln.base import dtypes
-from netkiln.cli.arrays import read_inputs, write_outputs
+from netkiln.cli.arrays import read_inputs
 from netkiln.cli.display import byte_text, progress, say, say_json
 from netkiln.cli.jobs import Job
-from netkiln.cli.outputs import check_outputs
+from netkiln.cli.outputs import check_outputs, write_outputs
 from netkiln.cli.sources import ModelFile
 from netkiln.ir.types import format_shape
 

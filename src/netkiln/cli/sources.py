@@ -8,9 +8,9 @@ from netkiln.api.hub import hub_address, local_file
 from netkiln.base.dtypes import as_dtype
 from netkiln.base.errors import InputError
 from netkiln.base.lazy import cached_property
-from netkiln.cli.arrays import parse_shapes
 from netkiln.cli.operators import load_operators
 from netkiln.cli.options import Compiling
+from netkiln.cli.parsing import parse_shapes
 from netkiln.formats import calibration
 from netkiln.formats.kiln import is_kiln
 
