@@ -95,6 +95,7 @@ async def test_files_from_windows_work(tmp_path, add, encoding):
         ('output [{ name: "y" label_filename: "gone.txt" }]', "no labels file"),
         ('backend: "tensorrt"', "not supported"),
         ("dynamic_batching { preferred_batch_size: [9] }", "preferred_batch_size"),
+        ("version_policy { specific {} }", "names no version"),
     ],
 )
 @in_event_loop

@@ -135,6 +135,8 @@ class ModelFiles:
         if kind == "specific":
             if missing := set(policy.specific.versions) - set(present):
                 raise ConfigError(f"version {min(missing)} has no folder", "specific")
+            if not policy.specific.versions:
+                raise ConfigError("the version policy names no version", "specific")
             return sorted(set(policy.specific.versions))
         return present if kind == "all" else present[-policy.latest.num_versions :]
 
