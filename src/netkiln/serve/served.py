@@ -100,8 +100,7 @@ class ServedModel:
             self._count_failure(arrived, "BACKEND" if request.started_ns else "REJECTED")
 
     def _count_failure(self, arrived: int, reason: str) -> None:
-        self.statistics.fail.add(time.monotonic_ns() - arrived)
-        self.statistics.failures[reason] = self.statistics.failures.get(reason, 0) + 1
+        self.statistics.add_failure(reason, time.monotonic_ns() - arrived)
 
     @property
     def is_busy(self) -> bool:

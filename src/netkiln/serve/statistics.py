@@ -34,6 +34,10 @@ class Statistics:
             collect(self)
         return self
 
+    def add_failure(self, reason: str, ns: int, count: int = 1) -> None:
+        self.fail.add(ns, count)
+        self.failures[reason] = self.failures.get(reason, 0) + count
+
     def add_execution(self, batch_size: int, ns: int, count: int = 1) -> None:
         self.execution_count += count
         if batch_size not in self.batches:

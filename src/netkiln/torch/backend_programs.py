@@ -15,9 +15,8 @@ from netkiln.frontends.aten.strides import storage_order, viewed_by
 from netkiln.frontends.aten.symbols import Symbols, expression_of
 from netkiln.frontends.aten.translation import Translation, bind_inputs, size_names
 from netkiln.ir import Graph, Symbol, Value, dim
-from netkiln.ops.dynamic import RANDOM_STATE
 from netkiln.torch.backend_cache import artifact_for
-from netkiln.torch.kernels import Code, Kernel, Result, remember
+from netkiln.torch.kernels import Code, Kernel, Result, draws, remember
 from netkiln.torch.launch import Launch
 from netkiln.torch.layouts import Ints, dense_strides
 from netkiln.torch.tensors import blank, own_device
@@ -84,7 +83,7 @@ class Program:
             tuple(
                 Result(to_torch(v.dtype), v.shape, o, to_torch(v.dtype)) for v, o in zip(values, orders, strict=True)
             ),
-            _draws(graph),
+            draws(graph),
         )
         self._devices = [each.device if isinstance(each, Tensor) else None for each in examples]
         self._device = next((each for each in self._devices if each and each.type != "cpu"), torch.device("cpu"))
@@ -186,7 +185,3 @@ class Program:
 def _check_device(tensor: Tensor) -> None:
     if not tensor.is_cpu and tensor.device != own_device():
         raise Missing(f"netkiln runs on the CPU and on its own device, not on {tensor.device}")
-
-
-def _draws(graph: Graph) -> bool:
-    return any(node.op is RANDOM_STATE or any(map(_draws, node.subgraphs)) for node in graph.nodes)

@@ -58,15 +58,20 @@ def _kernel(op: OpOverload) -> Callable[..., Any]:
     return run
 
 
+def _is_spelling(op: OpOverload) -> bool:
+    """Whether PyTorch defines it only in terms of others."""
+    has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
+    return has_kernel("CompositeImplicitAutograd") and not has_kernel("CPU")
+
+
 def _computes(op: OpOverload) -> bool:
     """Whether the device should take `op` whole, and not leave it to PyTorch's definition in terms of others."""
-    schema, has_kernel = op._schema, functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
+    schema = op._schema
     is_view = any(each.alias_info for each in schema.returns)
     takes_tensor = any("Tensor" in str(each.type) for each in schema.arguments)
     moves = takes_tensor and any(each.name == "device" for each in schema.arguments)  # such as `zeros_like`
-    is_spelling = has_kernel("CompositeImplicitAutograd") and not has_kernel("CPU")
     is_about_memory = op._opname.startswith(_ABOUT_MEMORY) and op._opname != "copysign"
-    return bool(schema.returns) and not (is_view or moves or is_spelling or is_about_memory)
+    return bool(schema.returns) and not (is_view or moves or _is_spelling(op) or is_about_memory)
 
 
 def _computed() -> Iterator[OpOverload]:
@@ -75,9 +80,7 @@ def _computed() -> Iterator[OpOverload]:
     for name in {op._schema.name.removesuffix("_functional") for op in functionals}:
         for op in overloads_of(name) + overloads_of(f"{name}_"):
             writes_list = any(each.is_out and "List" in str(each.type) for each in op._schema.arguments)
-            has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
-            is_spelling = has_kernel("CompositeImplicitAutograd") and not has_kernel("CPU")
-            if op._schema.is_mutable and not writes_list and not is_spelling and functional_of(op) in functionals:
+            if op._schema.is_mutable and not writes_list and not _is_spelling(op) and functional_of(op) in functionals:
                 yield op
 
 

@@ -147,6 +147,11 @@ def kernel_for(request: Request) -> tuple[Kernel, Mapping[Symbol, int]]:
     return remember(_kernels, key, kernel, MOST_KERNELS), {_symbol(n): value for n, value in enumerate(values)}
 
 
+def draws(graph: Graph) -> bool:
+    """Whether it needs random numbers."""
+    return any(node.op is RANDOM_STATE or any(map(draws, node.subgraphs)) for node in graph.nodes)
+
+
 def with_numbers(message: str, values: Mapping[Symbol, int]) -> str:
     return _SYMBOL_NAME.sub(lambda name: str(values.get(_symbol(int(name[1])), name[0])), message)
 
@@ -230,5 +235,4 @@ def _trace(request: Request) -> tuple[Graph, Kernel]:
     given = dim.symbols_of(*(size for value in inputs for size in value.shape))
     missing: list[Dim] = [_symbol(n).dim for n in sorted(_numbers_in(repr(request))) if _symbol(n) not in given]
     graph = Graph([*(ops.placeholder(str(size), [size], UINT8) for size in missing), *inputs], outputs)
-    is_random = any(node.op is RANDOM_STATE for node in graph.nodes)
-    return graph, Kernel(None, len(missing), tuple(value.shape for value in graph.inputs), tuple(results), is_random)
+    return graph, Kernel(None, len(missing), tuple(value.shape for value in graph.inputs), tuple(results), draws(graph))

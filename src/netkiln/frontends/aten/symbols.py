@@ -16,6 +16,7 @@ from netkiln.ir import Size, Value, dim
 from netkiln.ops.core import as_array
 from netkiln.ops.dynamic import read_sizes
 from netkiln.ops.elementwise import LIBM
+from netkiln.ops.numerics import truncate
 
 Expression: TypeAlias = Any
 
@@ -33,10 +34,6 @@ def _floor_divide(a: Size, b: Size) -> Size:
 
 def _trunc_divide(a: Size, b: Size) -> Size:
     return _floor_divide(dim.maximum(a, 0), b) - _floor_divide(dim.maximum(-a, 0), b)
-
-
-def _trunc(x: Value) -> Value:
-    return ops.where(x < 0, ops.ceil(x), ops.floor(x))
 
 
 def _folding(combine: Callable[[Any, Any], Any]) -> Callable[..., Any]:
@@ -88,7 +85,7 @@ _ON_FLOATS = _table(
         "FloatTrueDiv IntTrueDiv": operator.truediv,
         "FloorToInt floor": ops.floor,
         "CeilToInt ceiling": ops.ceil,
-        "TruncToInt TruncToFloat": _trunc,
+        "TruncToInt TruncToFloat": truncate,
         "RoundToInt": ops.rint,
         "Equality": ops.equal,
         "Unequality": lambda a, b: ~ops.equal(a, b),

@@ -52,7 +52,7 @@ class Reception:
         if model := self._model:
             self._collect(model.statistics)
             if self.is_busy:
-                self._count_failures(model.statistics, 1, 0)
+                model.statistics.add_failure("BACKEND", 0)
             model.statistics.collectors.remove(self._collect)
             model.on_retire.remove(self._retire)
             self._model = None
@@ -77,13 +77,8 @@ class Reception:
                 statistics.add_execution(batch_size, ns, count)
                 statistics.compute.add(ns, count)
                 if has_failed:
-                    self._count_failures(statistics, count, ns)
+                    statistics.add_failure("BACKEND", ns, count)
                 else:
                     statistics.inference_count += batch_size * count
                     statistics.success.add(ns, count)
                     statistics.queue.add(0, count)
-
-    @staticmethod
-    def _count_failures(statistics: Statistics, count: int, ns: int) -> None:
-        statistics.fail.add(ns, count)
-        statistics.failures["BACKEND"] = statistics.failures.get("BACKEND", 0) + count
