@@ -1,4 +1,4 @@
-# The server. NOT BUILT: no container engine was at hand, so these commands have only been run one by one, without one.
+# The server. NOT BUILT: these commands have only been tried one by one, outside a container.
 #
 #   docker build -t netkiln .
 #   docker run --rm -p 127.0.0.1:8000-8002:8000-8002 -v "$PWD/models:/models:ro" netkiln
