@@ -4,6 +4,7 @@ import argparse
 import importlib
 import subprocess
 import sys
+import tracemalloc
 from functools import partial
 from pathlib import Path
 from random import Random
@@ -55,6 +56,7 @@ def fuzz(name: str, seconds: int, replay: Path | None) -> None:
     }
     arguments = [sys.argv[0], *(f"-{flag}={value}" for flag, value in flags.items()), str(replay or corpus)]
     atheris.Setup(arguments, partial(judge, target), custom_mutator=_mutate)
+    tracemalloc.start()  # once, since each start and stop leaks, and libFuzzer would blame the target
     atheris.Fuzz()
 
 

@@ -22,11 +22,14 @@ def judge(target: ModuleType, data: bytes) -> None:
 
 
 def _cost(target: ModuleType, data: bytes) -> tuple[float, int]:
-    start = time.thread_time()
+    start, was_tracing = time.thread_time(), tracemalloc.is_tracing()
     tracemalloc.start()
+    tracemalloc.reset_peak()
+    held = tracemalloc.get_traced_memory()[0]
     try:
         with warnings.catch_warnings(action="error"), suppress(Error):
             target.parse(data)
-        return time.thread_time() - start, tracemalloc.get_traced_memory()[1]
+        return time.thread_time() - start, tracemalloc.get_traced_memory()[1] - held
     finally:
-        tracemalloc.stop()
+        if not was_tracing:
+            tracemalloc.stop()

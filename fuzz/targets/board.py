@@ -7,7 +7,7 @@ import numpy as np
 
 from fuzz.targets import SEPARATOR, join, mode_of
 from fuzz.targets.kiln import MANIFEST
-from netkiln.base.errors import Error
+from netkiln.base.errors import Error, InputError
 from netkiln.formats.kiln import Artifact
 from netkiln.remote.agent import serve_client
 from netkiln.remote.authentication import Seal, admit_client, prove_to_agent
@@ -81,6 +81,7 @@ def seeds() -> list[bytes]:
     handshake = [(Kind.CHALLENGE, bytes(32)), (Kind.PROOF, bytes(32))]
     return [
         script(RUNNER, *session),
+        script(RUNNER, *loading, (Kind.FAILED, pack(1, 5, 2))),
         script(RUNNER | SEALED, *session),
         join(RUNNER | AS_IS, b"".join(Frame(*each).encode() for each in session)),
         script(DESCRIPTION | SEALED, (Kind.DONE, _PROCESSOR.encode())),
@@ -133,7 +134,10 @@ def _converse(role: int, channel: Channel, text: bytes) -> None:
         runner = Runner(channel, Artifact(MANIFEST, b"", b"", np.zeros(8, np.uint8)), "the script")
         runner.set_up(None, 1)
         inputs, bound = [np.zeros((1, 3), np.float32), None], [None, None]
-        outputs = runner.run(inputs, bound, 0)
+        try:
+            outputs = runner.run(inputs, bound, 0)
+        except InputError:  # one of the model's checks failed
+            return
         assert [(each.dtype, each.ndim) for each in outputs.values()] == [
             (each.dtype, len(each.shape)) for each in MANIFEST.outputs
         ]
