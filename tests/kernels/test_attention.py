@@ -1,5 +1,8 @@
 """Attention as one kernel, however it is spelled."""
 
+import ctypes
+import mmap
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -76,3 +79,26 @@ def test_a_nan_reaches_only_the_queries_that_meet_it():
 def test_weights_that_are_an_output_are_not_computed_twice():
     stages = attention(*heads(9))
     assert "Attention" not in kinds_in(check(graph_of(stages.result, stages.weights)))
+
+
+@pytest.mark.parametrize("keys", [1, "keys"])
+def test_a_softmax_over_one_key_may_be_broadcast_afterwards(keys):
+    weights = ops.softmax(ops.placeholder("query", [5, 4]) @ ops.placeholder("key", [4, keys]))
+    graph = graph_of(weights * ops.placeholder("gate", [5, 7]) @ ops.placeholder("value", [7, 3]))
+    check(graph, random_inputs(graph, {"keys": 1}))
+
+
+def before_an_unreadable_page(array):
+    pages = np.frombuffer(mmap.mmap(-1, 2 * mmap.PAGESIZE), np.uint8)
+    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(pages.ctypes.data + mmap.PAGESIZE), mmap.PAGESIZE, 0) == 0
+    copy = pages[mmap.PAGESIZE - array.nbytes : mmap.PAGESIZE].view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
+
+
+def test_decoding_reads_no_scale_beyond_the_last_group_of_values():
+    scales = ops.reshape(ops.broadcast_to(ops.placeholder("scales", [7, 5, 1]), [7, 5, 8]), [7, 40])
+    weights = ops.softmax(ops.placeholder("query", [1, 4]) @ ops.placeholder("key", [4, 7]))
+    graph = graph_of(weights @ (scales * ops.placeholder("value", [7, 40])))
+    feed = {name: before_an_unreadable_page(array) for name, array in random_inputs(graph).items()}
+    assert kinds_in(check(graph, feed, width="256")) == ["Attention"]

@@ -35,6 +35,8 @@ def fuse_attention(node: Node, rewriter: Rewriter) -> Replacement:
     before = after and _chain(after[0].node.inputs[0], lambda value: value.op is MATMUL)
     if not before or before[0].dtype != FLOAT32 or after[0].dtype != FLOAT32:
         return None
+    if after[0].shape[-1] != weights.shape[-1]:
+        return None  # the softmax may be over one key, which is then broadcast
     links = [*before, *after]
     uses = Counter([weights, *(value for link in links for value in link.node.inputs)])
     if any(rewriter.uses(link) != uses[link] for link in links):

@@ -223,8 +223,10 @@ class _Head:
             with k.loop(kernel.key.extent) as k.symbols[kernel.key]:
                 weight = self._scores_of(row)[k.symbols[kernel.key]]
                 for offset, total in totals.items():
-                    column = k.symbols[kernel.column] = panel * tile.columns + offset
+                    column = panel * tile.columns + offset
                     left, is_even = k.size(kernel.column.extent) - column, kernel.column.extent % tile.columns == 0
+                    # What all lanes share is loaded whatever the mask, so an empty vector must start in bounds too.
+                    k.symbols[kernel.column] = column if is_even else select(left > 0, column, 0)
                     lanes = Lanes(kernel.column, self.lanes, None if is_even else first_lanes(k, left, self.lanes))
                     total.value = multiply_add(weight, self.evaluate(kernel.values, lanes), total.value)
             for offset, total in totals.items():
