@@ -77,3 +77,7 @@ def test_a_window_larger_than_its_picture_loses_the_idle_taps(dilation, kernel):
     graph = graph_of(linear.pool(ops.placeholder("x", [1, 8, 7, 6]), "add", window))
     assert [node.attrs["window"].kernel for node in optimise(graph).nodes if "window" in node.attrs] == [kernel]
     check(graph)
+
+
+def test_a_softmax_over_no_axes_takes_a_transposition():
+    check(graph_of(ops.softmax(ops.transpose(ops.placeholder("x", [5, 4]), [1, 0]), axes=())))

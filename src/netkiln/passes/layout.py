@@ -61,7 +61,7 @@ def _suits(node: Node, order: Axes) -> bool:
     if node.op in nn.ROW_COMPOSITES:
         # Their kernels want the last axis. Over a picture or a signal they are worth decomposing to keep the layout.
         axes = node.attrs["axes"]
-        return len(axes) > 1 or order[axes[0]] == len(order) - 1 or _is_convolved(node.inputs[0].node.inputs[0])
+        return len(axes) != 1 or order[axes[0]] == len(order) - 1 or _is_convolved(node.inputs[0].node.inputs[0])
     return True
 
 
