@@ -29,14 +29,14 @@ def test_one_compilation_serves_every_picture(width):
 
 @settings(max_examples=8)
 @given(
-    kernel=st.sampled_from([(3, 3), (5, 5), (2, 2), (3, 1), (1, 3), (4, 3), (3,), (5,)]),
+    kernel=st.sampled_from([(3, 3), (5, 5), (2, 2), (3, 1), (1, 3), (4, 3)]),
     pads=st.lists(st.tuples(st.integers(-1, 3), st.integers(0, 3)), min_size=2, max_size=2),
     side=st.integers(18, 23),
     channels=st.sampled_from([(160, 136), (131, 150)]),
 )
 def test_any_small_window(kernel, pads, side, channels):
-    x = ops.placeholder("x", [1, channels[0], *[side if len(kernel) == 2 else side * 10] * len(kernel)])
-    graph = graph_of(ops.conv(x, weights([*channels[::-1], *kernel]), pads=pads[: len(kernel)]))
+    x = ops.placeholder("x", [1, channels[0], side, side])
+    graph = graph_of(ops.conv(x, weights([*channels[::-1], *kernel]), pads=pads))
     assert "WinogradProduct" in kinds_in(check(graph, width="256", tolerance=1e-5))
 
 

@@ -13,7 +13,6 @@ from netkiln.kernels.tile import Factors, Tile
 from netkiln.lang import Target, dot
 from netkiln.ops.core import as_array, constant
 from netkiln.ops.linear import CONV
-from netkiln.ops.movement import expand_dims, reshape
 
 _WEIGHT_BYTES_PER_CYCLE = 6  # from main memory, to one core
 _LEAST_GAIN = 1.25  # a smaller one is not worth the memory and the rounding
@@ -23,7 +22,8 @@ Transforms = tuple[Transform, Transform]
 
 
 def use_winograd(target: Target, precision: DType, node: Node, rewriter: Rewriter) -> Replacement:
-    if node.op is not CONV or node.output.dtype != FLOAT32 or node.attrs["groups"] != 1 or node.output.rank > 4:
+    """Only for pictures: along a signal the gain is small, and vocoders magnify the rounding."""
+    if node.op is not CONV or node.output.dtype != FLOAT32 or node.attrs["groups"] != 1 or node.output.rank != 4:
         return None
     x, weights, window = node.inputs[0], as_array(node.inputs[1]), node.attrs["window"]
     if (
@@ -34,8 +34,6 @@ def use_winograd(target: Target, precision: DType, node: Node, rewriter: Rewrite
     ):
         return None
     shape, pads = node.output.shape, tuple(before for before, _ in window.pads)
-    if x.rank == 3:
-        x, weights, shape, pads = expand_dims(x, 1), weights[None], (shape[0], 1, *shape[1:]), (0, *pads)
     transforms = _fastest(target, precision, shape[1:3], weights.shape)
     if transforms is None or not np.isfinite(weights).all():
         return None
@@ -50,8 +48,7 @@ def use_winograd(target: Target, precision: DType, node: Node, rewriter: Rewrite
     zeros = constant(np.zeros(channels, FLOAT32))
     spread = WINOGRAD_INPUT(x, zeros, type=TensorType(FLOAT32, (down.points * across.points, point_stride)), **common)
     panels = constant(_spread_weights(weights, transforms, tile.columns))
-    result = WINOGRAD_PRODUCT(x, zeros, spread, panels, type=TensorType(FLOAT32, shape), tile=tile, **common)
-    return reshape(result, node.output.shape)
+    return WINOGRAD_PRODUCT(x, zeros, spread, panels, type=node.output.type, tile=tile, **common)
 
 
 def _fastest(target: Target, precision: DType, sizes: tuple[Size, ...], weights: tuple[int, ...]) -> Transforms | None:
