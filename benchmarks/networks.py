@@ -86,7 +86,9 @@ def efficientnet() -> Network:
     config = transformers.EfficientNetConfig(
         width_coefficient=1.0, depth_coefficient=1.0, image_size=224, hidden_dim=1280, num_labels=1000
     )
-    return _classifier(_untrained(config))
+    model = _untrained(config)
+    model.efficientnet.pooler = nn.AdaptiveAvgPool2d(1)  # OpenVINO refuses its window, which is larger than the picture
+    return _classifier(model)
 
 
 def regnet() -> Network:
