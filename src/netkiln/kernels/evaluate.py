@@ -147,14 +147,14 @@ class _Evaluation:
         mask = None if active is None else active.splat(count)
         if slope is None:
             return base.gather(self.in_each_lane(term.offset), mask)
-        first = base + k.size(term.offset)
+        first, is_given = base + k.size(term.offset), self.launch.is_given(term.operand)
         if slope == 0:
             wanted = active.fold_lanes(operator.or_) if active is not None and term.guards else None
-            return self.unless_idle(first, wanted).load(unchanging=True)
+            return self.unless_idle(first, wanted).load(unchanging=is_given)
         if slope == 1:
             if active is not None and active.lanes > 1:
                 return first.load(count, mask)
-            return self.unless_idle(first, active).load(count, unchanging=True)
+            return self.unless_idle(first, active).load(count, unchanging=is_given)
         if dim.bounds(slope) != (0, 1):
             return first.gather(self.steps(slope), mask)
         # Whether this axis is broadcast is known only at run time.

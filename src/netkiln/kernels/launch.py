@@ -101,6 +101,10 @@ class Launch:
             return found.to(dtype)
         return self._k.pointer(self._argument(len(Argument) + found), dtype)
 
+    def is_given(self, position: int) -> bool:
+        """Whether the operand comes from outside this kernel, which writes the others before it reads them."""
+        return self._stand_ins is None or not isinstance(self._stand_ins[position], Pointer)
+
     def for_part(self, operands: Sequence[int | Pointer]) -> "Launch":
         """For a routine within this one, each of whose operands is one of this one's, or other memory."""
         part = copy.copy(self)
