@@ -4,8 +4,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 
-def test_the_demo_runs_from_a_wheel_and_from_git_and_missing_extras_name_their_commands():
-    command = [sys.executable, Path(__file__).parents[2] / "scripts/check_install.py", "wheel", "git"]
+
+@pytest.mark.parametrize("source", ["wheel", "git"], ids="from_{}".format)
+def test_the_demo_runs_once_installed(source):
+    command = [sys.executable, Path(__file__).parents[2] / "scripts/check_install.py", source]
     result = subprocess.run(command, capture_output=True, text=True, timeout=900)
-    assert result.returncode == 0 and result.stdout.count(": passed") == 2, result.stdout + result.stderr
+    assert result.returncode == 0 and result.stdout.count(": passed") == 1, result.stdout + result.stderr

@@ -1,17 +1,17 @@
 """What quantizing real models may cost in accuracy, and what it must save in size."""
 
 import os
-import platform
 from pathlib import Path
 
 import pytest
 
 import netkiln as nk
 from benchmarks import int8_models, int8_tasks, models
+from netkiln.lang.targets import host
 
 DATA = Path(os.environ["NETKILN_REFERENCE"]) / "data"
 # x86-64-v3 has AVX2 but no VNNI.
-TARGETS = ["host", "x86-64-v3"] if platform.machine() == "x86_64" else ["host"]
+TARGETS = ["host", "x86-64-v3"] if {"avxvnni", "avx512f"} & set(host().features) else ["host"]
 
 
 @pytest.fixture(scope="module")
