@@ -45,7 +45,8 @@ class Factors:
 
     def spare_registers(self, target: Target) -> int:
         """For a value of the left, and for what a step computes on the way if it is not one instruction."""
-        if is_float(self.left) or has_signed_dot(target) or (self.group == 4 and has_vnni(target)):
+        has_dot = is_float(self.left) or has_signed_dot(target) or (self.group == 4 and has_vnni(target))
+        if self.group == 1 or has_dot:
             return 1
         return 2 + self.merged if self.group == 4 else 2
 
@@ -83,9 +84,8 @@ class Tile:
         dtype, lanes = factors.sums, target.lanes(factors.sums)
 
         def with_vectors(vectors: int) -> Tile:
-            free = (
-                target.registers - vectors * factors.merged - factors.spare_registers(target)
-            )  # beside a row of the panel
+            for_panel = vectors * factors.merged
+            free = target.registers - for_panel - factors.spare_registers(target)
             most = min(free // (vectors + _multiplies_by_lane(target, dtype)), _MOST_ROWS, max(dim.bounds(rows)[1], 1))
             return Tile(factors, int(most), vectors, lanes)
 
