@@ -11,7 +11,7 @@ from statistics import median
 
 import numpy as np
 
-from benchmarks import engines, int8_models, models, worker
+from benchmarks import engines, int8_models, models, speed, worker
 
 WORKLOADS = ["resnet50", "minilm-128", "minilm-16", "vit", "resnet18", "mobilenetv2"]
 _OURS, _FLOAT = "netkiln int8", "netkiln float"
@@ -37,7 +37,7 @@ def compare(workload: str, data: Path, threads: int, rounds: int, seconds: float
             order.append(order.pop(0))
     for name in setups:
         ratios = [time / ours for time, ours in zip(times[name], times[_OURS], strict=True)]
-        ratio = f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+        ratio = speed.spread(ratios)
         cosine = min(_cosine(outputs[name][output], exact) for output, exact in outputs[_FLOAT].items())
         print(_ROW.format(workload, name, f"{median(times[name]):.2f}", ratio, f"{cosine:.4f}"), flush=True)
 
