@@ -7,7 +7,7 @@ cannot be read or written only costs time.
 import hashlib
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cache
 from importlib import metadata
@@ -51,7 +51,22 @@ def key(*ingredients: object) -> str:
     return hashlib.sha256(ascii((_compiler_digest(), ingredients)).encode()).hexdigest()
 
 
-def fetch(key: str) -> Artifact | None:
+def fetch_or_build(
+    key: str | None, build: Callable[[], Artifact], evicts: Callable[[], bool] | None = None
+) -> Artifact:
+    """Without a key it only builds.
+
+    Eviction reads the whole folder, so a caller with many small entries says at each store whether it `evicts`.
+    """
+    artifact = _fetch(key) if key else None
+    if artifact is None:
+        artifact = build()
+        if key:
+            _store(key, artifact, evict=evicts is None or evicts())
+    return artifact
+
+
+def _fetch(key: str) -> Artifact | None:
     path = folder() / f"{key}.kiln"
     try:
         artifact = kiln.read(path)
@@ -62,8 +77,7 @@ def fetch(key: str) -> Artifact | None:
     return artifact
 
 
-def store(key: str, artifact: Artifact, *, evict: bool = True) -> None:
-    """Eviction reads the whole folder, so a caller with many small entries asks for it only now and then."""
+def _store(key: str, artifact: Artifact, *, evict: bool) -> None:
     if artifact.weights.nbytes + len(artifact.code) > capacity():
         return
     with suppress(FileError, OSError):

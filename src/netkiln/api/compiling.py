@@ -60,11 +60,7 @@ def _build(
     key = None
     if use_cache and compile_cache.capacity() and source.digest:
         key = compile_cache.key(source.digest, target, precision.name, request.ingredients())
-    artifact = compile_cache.fetch(key) if key else None
-    if artifact is None:
-        artifact = Build(source.graph(request), target, precision).artifact()
-        if key:
-            compile_cache.store(key, artifact)
+    artifact = compile_cache.fetch_or_build(key, lambda: Build(source.graph(request), target, precision).artifact())
     return CompiledModel(artifact, threads)
 
 

@@ -19,12 +19,7 @@ _FRESH_SYMBOL = re.compile(r"\bn\d+\b")  # numbered by a counter that the whole 
 def artifact_for(graph: Graph) -> Artifact:
     target = targets.resolve("host")
     key = cache.key(_digest(graph), target) if cache.capacity() else None
-    artifact = cache.fetch(key) if key else None
-    if artifact is None:
-        artifact = Build(graph, target).artifact()
-        if key:
-            cache.store(key, artifact)
-    return artifact
+    return cache.fetch_or_build(key, lambda: Build(graph, target).artifact())
 
 
 def _digest(graph: Graph) -> str:

@@ -199,11 +199,9 @@ def _compile(general: Request, key: tuple[str, tuple[tuple[int, int], ...]]) -> 
         return kernel
     target = targets.resolve("host")
     name = disk.key(torch.__version__, target, key) if disk.capacity() else None
-    artifact = disk.fetch(name) if name else None
-    if artifact is None:
-        artifact = Build(graph, target).artifact()
-        if name:
-            disk.store(name, artifact, evict=next(_stores) % _STORES_PER_EVICTION == 0)
+    artifact = disk.fetch_or_build(
+        name, lambda: Build(graph, target).artifact(), evicts=lambda: next(_stores) % _STORES_PER_EVICTION == 0
+    )
     return replace(kernel, code=Code(artifact))
 
 
