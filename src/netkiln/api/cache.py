@@ -96,7 +96,7 @@ def _mark_used(path: Path) -> None:
 
 
 def keep_latest(paths: Iterable[Path], room: int) -> None:
-    """Removes the files used longest ago, until the rest fit in `room` bytes. Those that are in use stay mapped."""
+    """Removes the files used longest ago, until the rest fit in `room` bytes."""
     entries = []
     for path in paths:
         with suppress(FileNotFoundError):

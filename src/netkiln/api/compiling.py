@@ -11,10 +11,14 @@ from netkiln.api.sources import ModelSource, OnnxSource, Request, Shapes, Source
 from netkiln.base.dtypes import DType, as_dtype
 from netkiln.base.errors import InputError, UnsupportedError
 from netkiln.base.limits import MAX_SIZE
+from netkiln.base.pages import release_free_memory
 from netkiln.compiler import Build
+from netkiln.formats.kiln import Artifact
 from netkiln.frontends.deferred import Undecided
 from netkiln.lang import targets
 from netkiln.lang.target import Target
+
+_WORTH_COLLECTING = 4 * 2**20  # bytes of weights. In a large process a collection takes a tenth of a second
 
 
 def compile(
@@ -60,8 +64,14 @@ def _build(
     key = None
     if use_cache and compile_cache.capacity() and source.digest:
         key = compile_cache.key(source.digest, target, precision.name, request.ingredients())
-    artifact = compile_cache.fetch_or_build(key, lambda: Build(source.graph(request), target, precision).artifact())
-    return CompiledModel(artifact, threads)
+
+    def build() -> Artifact:
+        artifact = Build(source.graph(request), target, precision).artifact()
+        if artifact.weights.nbytes >= _WORTH_COLLECTING:
+            release_free_memory()  # a graph's nodes and values are cycles, and hold every stage's weights
+        return artifact
+
+    return CompiledModel(compile_cache.fetch_or_build(key, build), threads)
 
 
 def make_request(shapes: Shapes | None, outputs: Sequence[str] | None = None) -> Request:

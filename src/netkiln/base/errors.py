@@ -17,5 +17,9 @@ class UnsupportedError(Error):
     """The model may be valid, but needs something that netkiln lacks or exceeds a stated limit."""
 
 
+class CancelledError(Error):
+    """The caller stopped the run."""
+
+
 class FileError(Error):
     """A file cannot be read or written, or is not what it should be."""

@@ -1,5 +1,7 @@
 """Memory that comes straight from the system, and goes straight back."""
 
+import ctypes
+import gc
 import mmap
 from contextlib import suppress
 
@@ -13,6 +15,13 @@ _HUGE_PAGE = 2 * 1024 * 1024
 def fresh_pages(nbytes: int) -> Array:
     """Zeroed, page-aligned bytes that a forked child does not share. Large ones ask for huge pages."""
     return np.frombuffer(map_pages(nbytes), np.uint8, nbytes)
+
+
+def release_free_memory() -> None:
+    """Frees what only cycles hold, such as a graph's weights, and has glibc hand its free pages back."""
+    gc.collect()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def mapped_length(nbytes: int) -> int:

@@ -1,6 +1,6 @@
 """Ctrl-C ends a command, wherever it is.
 
-Python handles a signal only between bytecodes, so not during an inference or a call of LLVM, and it drops a
+Python handles a signal only between bytecodes, so not during one long kernel or a call of LLVM, and it drops a
 `KeyboardInterrupt` that is raised in a finalizer. So a thread hears the signal too. It gives the command a moment to
 unwind, and then removes the unfinished files and ends the process.
 """

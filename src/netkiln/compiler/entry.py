@@ -17,6 +17,7 @@ from netkiln.base.limits import MAX_SIZE
 from netkiln.compiler.memory import TOO_LARGE
 from netkiln.compiler.program import (
     CONTEXT,
+    NEXT_POLL,
     WEIGHTS,
     ZERO,
     Action,
@@ -36,7 +37,7 @@ from netkiln.compiler.program import (
 from netkiln.formats import abi
 from netkiln.formats.abi import Buffer, Context
 from netkiln.ir import Shape, Size, Symbol, dim
-from netkiln.kernels.launch import THREADS, Argument, report_failure
+from netkiln.kernels.launch import THREADS, Argument, has_failed, report_failure
 from netkiln.lang import Expr, Function, Kernel, Module, Pointer, PointerTo, greater_of, lesser_of, select
 from netkiln.lang.sizes import CheckedSizeEmitter
 
@@ -52,7 +53,11 @@ def emit_entry(module: Module, program: Program) -> None:
         registers = k.stack(INT64, program.registers + 1)
         registers[ZERO], registers[CONTEXT] = 0, context.address
         registers[WEIGHTS] = k.pointer(context[Context.WEIGHTS]).address
-        context[Context.FAILED] = 0
+        registers[NEXT_POLL] = 0
+        failed = context + Context.FAILED
+        earlier = failed.atomic_load()
+        with k.when(earlier > 0, likely=False):
+            failed.replace_if(earlier, 0)
         frame = _Frame(k, program, registers, overflow)
         frame.set_symbol(THREADS, context[Context.THREADS].to(INT64))
         seen: set[Symbol] = set()
@@ -240,6 +245,27 @@ class _Frame:
             case Repeat(condition, body):
                 with k.loop_while(lambda: self.size(condition).differs(0)):
                     self.call_part(_Frame.run, body)
+                    if not any(isinstance(each, Run) for each in body):
+                        self.leave_if(k.call(_must_stop(k.module), registers, returns=BOOL))
+
+
+def _must_stop(module: Module) -> Function:
+    """`must_stop(registers)` polls the caller if it is time to, and tells whether the call failed or is cancelled."""
+
+    def write(k: Kernel, registers: Pointer) -> None:
+        word = k.target.word
+        context = k.pointer(registers[CONTEXT], word)
+        with k.when(context[Context.POLL].differs(0)):
+            now, due = k.call(k.pointer(context[Context.CLOCK]), returns=INT64), registers[NEXT_POLL]
+            with k.when(now >= due, likely=False):
+                registers[NEXT_POLL] = now + abi.POLL_NANOSECONDS
+                with k.when(due.differs(0)):  # the first look only starts the wait
+                    answer = k.call(k.pointer(context[Context.POLL]), context, returns=word)
+                    with k.when(answer.differs(0)):
+                        context[Context.FAILED] = abi.CANCELLED
+        k.leave(has_failed(context))
+
+    return module.function("must_stop", [_REGISTERS], write, returns=BOOL)
 
 
 def _call_runner(module: Module, program: Program) -> Function:
@@ -272,7 +298,7 @@ def _call_runner(module: Module, program: Program) -> Function:
             with k.when(is_timed):
                 timers[2 * call] += k.call(clock, returns=INT64)
                 timers[2 * call + 1] += values[0]
-            with k.when(context[Context.FAILED].differs(0), likely=False):
+            with k.when(k.call(_must_stop(module), registers, returns=BOOL), likely=False):
                 k.leave(k.constant(True, BOOL))
         k.leave(k.constant(False, BOOL))
 

@@ -20,7 +20,7 @@ class Location(NamedTuple):
     offset: int = 0
 
 
-ZERO, CONTEXT, WEIGHTS, FIXED_REGISTERS = range(4)
+ZERO, CONTEXT, WEIGHTS, NEXT_POLL, FIXED_REGISTERS = range(5)
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""How compiled code is called. This is part of the `.kiln` format: a change here needs a new format version.
+"""How compiled code is called. This is part of the `.kiln` format: old files must keep running.
 
 A word is an integer as wide as the target's pointers. The structures are arrays of words, in the target's order.
 
@@ -8,6 +8,9 @@ A word is an integer as wide as the target's pointers. The structures are arrays
     int64 netkiln_clock(void);                               // in nanoseconds
     typedef void Task(int64 *arguments, word task, word worker);
     typedef word Reserve(word *context, word buffer, word bytes, word bytes_to_keep);   // 0 on success
+    typedef word Poll(word *context);                        // 0 to go on
+
+A call ends early, after the tasks that are under way, if `POLL` says so or another thread sets `FAILED` to `CANCELLED`.
 """
 
 from enum import IntEnum
@@ -20,6 +23,9 @@ CLOCK = "netkiln_clock"
 # Of the weights, and best for buffers. A buffer needs only its element type's alignment.
 ALIGNMENT = 64
 
+CANCELLED = -1
+POLL_NANOSECONDS = 100_000_000
+
 
 class Context(IntEnum):
     """The words of one call's context. Calls that run at once each have their own."""
@@ -30,12 +36,12 @@ class Context(IntEnum):
     THREADS = 3  # at least 1
     POOL = 4  # may be 0 if THREADS is 1, and so may PARALLEL
     PARALLEL = 5
-    FAILED = 6  # set to 0 by the entry, then to 1 + the position of a check in the manifest
+    FAILED = 6  # set to 0 by the entry unless it is CANCELLED, then to 1 + the position of a check in the manifest
     DETAILS = 7  # int64[2]: the numbers in the failed check's message
     RANDOM = 8  # uint64[2]: a seed, and a counter that each draw advances
     TIMERS = 9  # 0, or int64[2] for each step, to which its nanoseconds and its floating-point operations are added
-    CLOCK = 10  # may be 0 if TIMERS is
-    USER = 11  # for RESERVE's own use
+    CLOCK = 10  # may be 0 if TIMERS and POLL are
+    POLL = 11  # 0, or called between kernels, every POLL_NANOSECONDS. The earliest files of version 1 ignore it
 
 
 class Buffer(IntEnum):

@@ -9,20 +9,21 @@ weights    in the target's byte order, after zeros up to a multiple of 4096 byte
 """
 
 import json
-import mmap
+import os
 import struct
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from netkiln.base import dtypes
+from netkiln.base import cpu, dtypes
 from netkiln.base.dtypes import Array, DType
 from netkiln.base.errors import FileError
 from netkiln.base.files import PathLike, reading, writing
 from netkiln.base.limits import MAX_NODES, MAX_RANK, MAX_SIZE
+from netkiln.base.pages import fresh_pages
 from netkiln.formats.fields import field, items
 
 MAGIC = b"\x89KILN\r\n\x1a"
@@ -90,11 +91,10 @@ def write(artifact: Artifact, path: PathLike) -> None:
 
 
 def read(path: PathLike) -> Artifact:
-    """The weights stay mapped from the file."""
     with reading(path) as file:
-        data = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
-    if not MAGIC.startswith(data[: len(MAGIC)].tobytes()):
-        raise FileError(f"'{path}' is not a .kiln file. To run a model such as an .onnx file, compile it.")
+        if not MAGIC.startswith(file.read(len(MAGIC))):
+            raise FileError(f"'{path}' is not a .kiln file. To run a model such as an .onnx file, compile it.")
+        data = _private_copy(file)
     header = _START.size + _LENGTHS.size
     if len(data) < header:
         raise FileError(f"'{path}' is truncated: it ends inside its header")
@@ -113,6 +113,16 @@ def read(path: PathLike) -> Artifact:
         return Artifact(_decode(manifest), code, pool_code, np.frombuffer(data, np.uint8)[weights_start:])
     except (RecursionError, ValueError) as error:
         raise FileError(f"'{path}' is damaged: its manifest cannot be read ({error})") from None
+
+
+def _private_copy(file: BinaryIO) -> memoryview:
+    """A mapping would change with the file, and end the process with SIGBUS if `cp` truncated it."""
+    nbytes = os.fstat(file.fileno()).st_size
+    if nbytes > cpu.memory_bytes():
+        raise FileError(f"'{file.name}' has {nbytes:,} bytes, which do not fit in memory")
+    data = fresh_pages(nbytes).data
+    file.seek(0)
+    return data[: file.readinto(data)].toreadonly()  # type: ignore[attr-defined]
 
 
 def _encode(manifest: Manifest) -> bytes:

@@ -70,6 +70,10 @@ def report_failure(k: Kernel, context: Pointer, check: Expr, first: Expr, second
         details[0], details[1] = first, second
 
 
+def has_failed(context: Pointer) -> Expr:
+    return (context + Context.FAILED).atomic_load().differs(0)
+
+
 class Launch:
     """One task's view of its arguments."""
 
@@ -146,6 +150,8 @@ def emit_task(module: Module, routine: Routine, operands: int, number: int) -> T
 
     def write(k: Kernel, arguments: Pointer, task: Expr, worker: Expr) -> None:
         launches.append(Launch(k, routine, operands, arguments, task, worker))
+        with k.when(has_failed(launches[0].context), likely=False):
+            k.leave()
         routine.emit(k, launches[0])
 
     word = module.target.word

@@ -101,6 +101,9 @@ class Module:
         options.loop_interleaving = options.loop_unrolling = False
         with llvm.create_pass_builder(machine, options) as passes, passes.getModulePassManager() as manager:
             manager.run(module, passes)
+            # Closing it frees nothing: in llvmlite 0.50 a base class's empty `_dispose` hides the real one.
+            llvm.newpassmanagers.NewPassManager._dispose(manager)
+            manager.detach()
         return module
 
 

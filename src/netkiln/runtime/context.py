@@ -5,10 +5,8 @@ import math
 import mmap
 import weakref
 from collections import deque
-from collections.abc import Generator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from functools import partial
-from typing import Any, Protocol
 
 import numpy as np
 
@@ -19,9 +17,9 @@ from netkiln.base.pages import fresh_pages, map_pages
 from netkiln.formats.abi import ALIGNMENT, Buffer
 from netkiln.formats.abi import Context as Word
 from netkiln.formats.kiln import Artifact
+from netkiln.runtime.callbacks import Callbacks
 from netkiln.runtime.loader import Pool
 
-_RESERVE = ctypes.CFUNCTYPE(ctypes.c_ssize_t, *[ctypes.c_ssize_t] * 4)
 _LARGE = 128 * 1024  # from here on malloc maps fresh pages, whose faults can cost more than the arithmetic
 _STRIDE = len(Buffer)
 _DATA, _CAPACITY, _SHAPE = map(int, Buffer)
@@ -72,11 +70,11 @@ class Context:
             self._buffers[_STRIDE * position + _SHAPE] = ctypes.addressof(shape)
         self.details, self.random = (ctypes.c_int64 * 2)(), (ctypes.c_uint64 * 2)()
         self.interruption: BaseException | None = None
-        self._callback = reserve_callback(self)
+        self.callbacks = Callbacks(self)
         self.words = (ctypes.c_ssize_t * len(Word))()
         self.words[Word.WEIGHTS] = address_of(artifact.weights)
         self.words[Word.BUFFERS] = ctypes.addressof(self._buffers)
-        self.words[Word.RESERVE] = ctypes.cast(self._callback, ctypes.c_void_p).value or 0
+        self.words[Word.RESERVE] = self.callbacks.reserve
         self.words[Word.THREADS] = threads
         self.words[Word.POOL] = address_of(pool.memory)
         self.words[Word.PARALLEL] = pool.parallel
@@ -143,37 +141,3 @@ class Context:
             self._install(buffer, memory)
             return 0
         return 1
-
-
-class _Request(ctypes.Structure):
-    _fields_ = tuple((name, ctypes.c_ssize_t) for name in ("context", "buffer", "nbytes", "keep"))
-
-
-class Reserver(Protocol):
-    interruption: BaseException | None
-
-    def reserve(self, buffer: int, nbytes: int, keep: int) -> int: ...
-
-
-def reserve_callback(context: Reserver) -> Any:
-    """No exception can pass through native code, so this one keeps them in `context.interruption`.
-
-    The handler of a signal that came during the call, such as Ctrl-C, runs at the first bytecode that Python reaches.
-    In a function that is before any `try`, but a generator resumes inside one. So only built-ins lead up to it:
-    ctypes makes a request of the arguments, and taking that as an integer sends it to the generator.
-    """
-    server = _serve_requests(weakref.proxy(context))  # a cycle would keep the memory until the next collection
-    next(server)
-    return _RESERVE(type("Request", (_Request,), {"__index__": property(partial(partial, server.send))}))
-
-
-def _serve_requests(context: Reserver) -> Generator[int, _Request, None]:
-    while True:
-        try:
-            request = yield 1
-            while True:
-                request = yield context.reserve(request.buffer, request.nbytes, request.keep)
-        except GeneratorExit:
-            return
-        except BaseException as error:
-            context.interruption = error

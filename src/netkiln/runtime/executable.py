@@ -10,11 +10,16 @@ from typing import Any
 import numpy as np
 
 from netkiln.base.dtypes import Array
+from netkiln.base.errors import CancelledError
 from netkiln.formats import abi
 from netkiln.formats.kiln import Artifact
+from netkiln.runtime.cancellation import Cancellation
 from netkiln.runtime.context import Context, address_of
 from netkiln.runtime.inputs import as_native, check_names, check_shapes, failed_check
 from netkiln.runtime.loader import Library, check_runs_here, shared_pool
+
+_FAILED, _TIMERS, _POLL = int(abi.Context.FAILED), int(abi.Context.TIMERS), int(abi.Context.POLL)
+_WAS_CANCELLED = "the run was cancelled"
 
 _seed = secrets.randbits(64)
 
@@ -41,7 +46,13 @@ class Executable:
         self._idle: list[Context] = []
         self._calls, self._salt = itertools.count(), secrets.randbits(64)
 
-    def run(self, inputs: Mapping[str, Any], timers: Array | None = None, seed: int | None = None) -> dict[str, Array]:
+    def run(
+        self,
+        inputs: Mapping[str, Any],
+        timers: Array | None = None,
+        seed: int | None = None,
+        cancellation: Cancellation | None = None,
+    ) -> dict[str, Array]:
         """Adds each kernel's nanoseconds and operations to `timers`. `seed` draws as the reference does."""
         if type(inputs) is not dict or inputs.keys() != self._names:
             check_names(self._inputs, inputs)
@@ -61,15 +72,26 @@ class Executable:
                 context.set_shapes(shapes)
             context.prepare(arrays)
             context.random[:] = [_seed ^ self._salt, next(self._calls) << 32] if seed is None else [seed, 0]
-            context.words[abi.Context.TIMERS] = 0 if timers is None else address_of(timers)
-            if self._entry(context.words):
+            words = context.words
+            words[_TIMERS] = 0 if timers is None else address_of(timers)
+            words[_POLL] = context.callbacks.poll()
+            words[_FAILED] = 0
+            if self._entry(words) if cancellation is None else self._call_until(cancellation, context):
                 raise self._failure(context, shapes)
             return context.take_outputs()
         finally:
             self._idle.append(context)
 
+    def _call_until(self, cancellation: Cancellation, context: Context) -> int:
+        with cancellation.watching(context):
+            if cancellation.is_cancelled:
+                raise CancelledError(_WAS_CANCELLED)
+            return int(self._entry(context.words))
+
     def _failure(self, context: Context, shapes: list[tuple[int, ...] | None]) -> BaseException:
         context.release_working_memory()
         interruption, context.interruption = context.interruption, None
-        check = context.words[abi.Context.FAILED]
+        check = context.words[_FAILED]
+        if check == abi.CANCELLED:
+            return interruption or CancelledError(_WAS_CANCELLED)
         return interruption or failed_check(self._artifact.manifest, check, list(context.details), shapes)

@@ -49,7 +49,8 @@ class Library:
         builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
         for name in exports:
             builder.export_symbol(name)
-        self._jit = llvm.create_lljit_compiler(suppress_errors=True)
+        # LLVM's older linker maps each section apart, and aborts if two land too far from each other.
+        self._jit = llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
         try:
             self._tracker: Any = builder.link(self._jit, "model")
         except RuntimeError as error:

@@ -16,7 +16,8 @@ from netkiln.formats.abi import Context as Word
 from netkiln.frontends.aten.errors import Invalid, OutOfRange
 from netkiln.ir import Symbol, dim
 from netkiln.ir.types import fill_message
-from netkiln.runtime.context import address_of, reserve_callback
+from netkiln.runtime.callbacks import Callbacks
+from netkiln.runtime.context import address_of
 from netkiln.runtime.loader import Pool
 from netkiln.torch import random
 from netkiln.torch.kernels import Kernel, Result, with_numbers
@@ -27,6 +28,7 @@ from netkiln.torch.tensors import Blank, blank
 _STRIDE = len(Buffer)
 _DATA, _CAPACITY, _SHAPE = map(int, Buffer)
 _WEIGHTS, _BUFFERS, _THREADS = int(Word.WEIGHTS), int(Word.BUFFERS), int(Word.THREADS)
+_POLL = int(Word.POLL)
 _ARENA_BYTES = 256 * 1024  # that a frame keeps. A call that needs more borrows it from the pool
 
 
@@ -43,10 +45,11 @@ class _Frame:
         self.borrowed: dict[int, object] = {}
         self.interruption: BaseException | None = None
         self.details, self.random = (ctypes.c_int64 * 2)(), (ctypes.c_uint64 * 2)()
-        self._callback = reserve_callback(self)
+        self.callbacks = Callbacks(self)
         self.words = array("q", [0] * len(Word))
-        self.words[Word.RESERVE] = ctypes.cast(self._callback, ctypes.c_void_p).value or 0
+        self.words[Word.RESERVE] = self.callbacks.reserve
         self.words[Word.POOL], self.words[Word.PARALLEL] = address_of(pool.memory), pool.parallel
+        self.words[Word.CLOCK] = pool.clock
         self.words[Word.DETAILS] = ctypes.addressof(self.details)
         self.words[Word.RANDOM] = ctypes.addressof(self.random)
         self.address = self.words.buffer_info()[0]
@@ -75,6 +78,7 @@ class Launch:
         if self._code is None:
             return
         shapes = [*map(self._evaluate, kernel.input_shapes), *(len(each.result.shape) * (0,) for each in self.outputs)]
+        self._has_steps = len(self._code.manifest.kernels) > 1  # between which Ctrl-C can end it
         self._shapes = [array("q", [*(shape or ()), 0]) for shape in shapes]
         self._first_output, self._weights = len(kernel.input_shapes), address_of(self._code.weights)
         self._buffers = array("q", [0] * (_STRIDE * self._code.manifest.buffers))
@@ -108,6 +112,7 @@ class Launch:
         words, threads = frame.words, torch.get_num_threads()
         words[_WEIGHTS], words[_BUFFERS] = self._weights, buffers.buffer_info()[0]
         words[_THREADS] = threads if threads < MAX_THREADS else MAX_THREADS
+        words[_POLL] = frame.callbacks.poll() if self._has_steps else 0
         if self.kernel.is_random:
             frame.random[0], frame.random[1] = random.STATE.draw(generator)
         try:
@@ -137,10 +142,13 @@ class Launch:
 
     def _failure(self, frame: _Frame) -> BaseException:
         interruption, frame.interruption = frame.interruption, None
+        if interruption:
+            frame.words[Word.FAILED] = 0
+            return interruption
         assert self._code
         check = self._code.manifest.checks[frame.words[Word.FAILED] - 1]
         message = with_numbers(fill_message(check, *frame.details), self._values)
         kind = (
             torch.OutOfMemoryError if TOO_LARGE in check else IndexOutOfRange if "index" in check.lower() else Invalid
         )
-        return interruption or kind(message)
+        return kind(message)

@@ -29,7 +29,7 @@ struct netkiln_context {
     uint64_t *random;
     int64_t *timers;
     int64_t (*clock)(void);
-    void *user;
+    netkiln_word (*poll)(netkiln_context *);
 
     netkiln_entry_function *entry;
     size_t inputs, buffer_count;

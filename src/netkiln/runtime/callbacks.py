@@ -1,0 +1,63 @@
+"""How compiled code calls back into Python: for memory, and to let the handlers of signals run.
+
+No exception can pass through native code, so a callback keeps it in its owner's `interruption` and returns 1.
+
+The handler of a signal that came during the call, such as Ctrl-C, runs at the first bytecode that Python reaches.
+In a function that is before any `try`, but a generator resumes inside one. So only built-ins lead up to it:
+ctypes calls a `_Request` class with the arguments, and converts the result with `__index__`, which sends it on.
+"""
+
+import ctypes
+import threading
+import weakref
+from collections.abc import Generator
+from functools import partial
+from typing import Any, Protocol
+
+_WORD = ctypes.c_ssize_t
+_RESERVE = ctypes.CFUNCTYPE(_WORD, _WORD, _WORD, _WORD, _WORD)
+_POLL = ctypes.CFUNCTYPE(_WORD, _WORD)
+
+
+class Owner(Protocol):
+    interruption: BaseException | None
+
+    def reserve(self, buffer: int, nbytes: int, keep: int) -> int: ...
+
+
+class _Request(ctypes.Structure):
+    """A poll gives only the context, and so asks for no bytes."""
+
+    _fields_ = tuple((name, _WORD) for name in ("context", "buffer", "nbytes", "keep"))
+
+
+class Callbacks:
+    """The addresses for the context's words `RESERVE` and `POLL`."""
+
+    def __init__(self, owner: Owner) -> None:
+        server = _serve(weakref.proxy(owner))  # a cycle would keep the memory until the next collection
+        next(server)
+        bind_send = partial(partial, server.send)  # request -> a function that sends it
+        request = type("Request", (_Request,), {"__index__": property(bind_send)})
+        self._functions = _RESERVE(request), _POLL(request)
+        self.reserve, self._poll = map(_address, self._functions)
+
+    def poll(self) -> int:
+        """0 in the threads where Python handles no signals, which saves them waiting for the GIL."""
+        return self._poll if threading.get_ident() == threading.main_thread().ident else 0
+
+
+def _address(function: Any) -> int:
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+def _serve(owner: Owner) -> Generator[int, _Request, None]:
+    while True:
+        try:
+            request = yield 1
+            while True:
+                request = yield owner.reserve(request.buffer, request.nbytes, request.keep) if request.nbytes else 0
+        except GeneratorExit:
+            return
+        except BaseException as error:
+            owner.interruption = error
