@@ -66,7 +66,7 @@ def test_the_layout_for_vnni_gives_exact_sums(monkeypatch):
     check(*products("int8"))
 
 
-@pytest.mark.parametrize("target", ["aarch64", "aarch64 -mattr=+dotprod", "powerpc"])
+@pytest.mark.parametrize("target", ["aarch64", "aarch64 -mattr=+dotprod", "armv7 -mcpu=cortex-a55", "powerpc"])
 def test_sums_are_exact_on_foreign_cpus(target):
     graph, feed = products("uint8")
     with nk.connect(f"qemu://{target.split()[0]}") as board:
@@ -82,7 +82,11 @@ def test_sums_are_exact_on_foreign_cpus(target):
         ("x86-64-v4", "int8", r"vpmaddwd.*zmm"),
         ("x86-64-v3 -mattr=+avxvnni", "int8", r"vpdpbusd.*ymm"),
         ("x86-64-v4 -mattr=+avx512vnni", "int8", r"vpdpbusd.*zmm"),
+        ("x86-64 -mcpu=cascadelake", "int8", r"vpdpbusd.*zmm"),
+        ("x86-64 -mcpu=alderlake", "int8", r"vpdpbusd.*ymm"),
         ("aarch64 -mattr=+dotprod", "int8", r"sdot\sv"),
+        ("aarch64 -mcpu=cortex-a76", "int8", r"sdot\sv"),
+        ("armv7 -mcpu=cortex-a55", "int8", r"vsdot\.s8"),
     ],
 )
 def test_each_target_uses_its_best_exact_instruction(target, kind, instruction):

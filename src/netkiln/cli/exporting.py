@@ -38,7 +38,11 @@ def _read(file: ModelFile, target: str | None) -> Artifact:
         raise InputError(f"'{file.name}' is compiled already, so --shape cannot change it. Export the original.")
     if target is not None:
         wanted = targets.resolve(target)
-        if (wanted.architecture, wanted.features) != (architecture_of(manifest.triple), manifest.features):
+        # An earlier release may have given the same target fewer features, and bfloat16 gives it more.
+        allowed = targets.with_bfloat16(wanted).features
+        is_namesake = manifest.target == wanted.name and set(manifest.features) <= set(allowed)
+        is_same = is_namesake or set(manifest.features) == set(wanted.features)
+        if wanted.architecture != architecture_of(manifest.triple) or not is_same:
             raise InputError(
                 f"'{file.name}' is compiled for {manifest.target}, not {wanted.name}. Export the original."
             )

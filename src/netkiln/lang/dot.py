@@ -21,7 +21,9 @@ def _x86_lanes(target: Target) -> int:
 
 
 def has_vnni(target: Target) -> bool:
-    return "avx512vnni" in target.features or ("avxvnni" in target.features and target.lanes(INT32) <= 8)
+    if "avx512vnni" in target.features and "avx512vl" in target.features:
+        return True
+    return "avxvnni" in target.features and "avx2" in target.features and target.lanes(INT32) <= 8
 
 
 def has_saturating_pairs(target: Target) -> bool:
@@ -30,7 +32,7 @@ def has_saturating_pairs(target: Target) -> bool:
 
 
 def has_signed_dot(target: Target) -> bool:
-    return "dotprod" in target.features
+    return "dotprod" in target.features and target.vector_bits > 0
 
 
 def has_bfloat16_dot(target: Target) -> bool:
@@ -67,7 +69,7 @@ def add_dot(sums: Expr, *steps: tuple[Expr, Expr]) -> Expr:
         return Expr(k, k.call_raw(f"llvm.{name}", llvm_type(dtype, count), [x.value for x in operands]), dtype, count)
 
     if types == (INT8, INT8) and has_signed_dot(k.target) and lanes == 4:
-        return call("aarch64.neon.sdot.v4i32.v16i8", INT32, sums, a, b)
+        return call(f"{k.target.architecture}.neon.sdot.v4i32.v16i8", INT32, sums, a, b)
     if 4 <= lanes <= _x86_lanes(k.target):
         prefix = f"x86.{_X86_PREFIXES[lanes]}"
         of_shorts = f"{prefix}.pmaddw.d.512" if lanes == 16 else f"{prefix}.pmadd.wd"

@@ -19,6 +19,7 @@ class Target:
     big_endian: bool = False
     abi: str = ""
     l2_bytes: int = 512 * 1024
+    bfloat16_features: tuple[str, ...] = ()  # kept out of other precisions' code, which would load on fewer CPUs
 
     @property
     def architecture(self) -> str:

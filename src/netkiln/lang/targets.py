@@ -4,13 +4,15 @@ import platform
 import re
 import subprocess
 import sys
+from collections.abc import Collection
 from dataclasses import replace
 from functools import cache
 
 import llvmlite.binding as llvm
 
-from netkiln.base import cpu
+from netkiln.base import cpu, implied
 from netkiln.base.errors import InputError, UnsupportedError
+from netkiln.base.features import DETECTABLE, host_features, needed, worth_using
 from netkiln.lang.target import Target
 
 
@@ -34,36 +36,18 @@ NAMED = {
     )
 }
 
-_INTEGER_DOTS = {"x86-64-v3": ("avxvnni",), "x86-64-v4": ("avx512vnni",), "aarch64": ("dotprod",)}
-
-# LLVM cannot be asked what a CPU has, and it ends the process over some names. So another process compiles this.
-_PROBE = """
-import sys, llvmlite.binding as llvm
-llvm.initialize_all_targets(), llvm.initialize_all_asmprinters()
-triple, cpu, features, abi = sys.argv[1:]
-machine = llvm.Target.from_triple(triple).create_target_machine(cpu, features, codemodel="small", abiname=abi)
-print(machine.emit_assembly(llvm.parse_assembly('''
-define void @probe(ptr %a, ptr %b, ptr %c) {
-  %x = load <16 x float>, ptr %a
-  %y = call <16 x float> @llvm.fmuladd.v16f32(<16 x float> %x, <16 x float> %x, <16 x float> %x)
-  store <16 x float> %y, ptr %a
-  %shorts = load <32 x i16>, ptr %b
-  %squares = mul <32 x i16> %shorts, %shorts
-  store <32 x i16> %squares, ptr %b
-  %word = load i32, ptr %c
-  %ones = call i32 @llvm.ctpop.i32(i32 %word)
-  store i32 %ones, ptr %c
-  ret void
-}''')))
-"""
-_X86_SIGNS = {"x86-64-v4": r"vpmullw.*zmm", "x86-64-v3": r"(?s)vfmadd.*vpmullw[^\n]*ymm", "x86-64-v2": "popcnt"}
-_VECTOR_SIGNS = {
-    "aarch64": r"\.4s",
-    "arm": r"\.f32\s+q",
-    "powerpc": "vmaddfp|xvmadd",
-    "riscv64": "vsetivli|vsetvli",
-    "s390x": "vfmasb",
+# Every CPU that has these has the whole level, so `-mattr=+avx2,+fma` need not list the rest.
+_X86_SIGNS = {"x86-64-v4": {"avx512bw"}, "x86-64-v3": {"avx2", "fma"}, "x86-64-v2": {"sse4.2"}, "x86-64": set()}
+_VECTOR_FEATURES = {
+    "aarch64": "neon",
+    "arm": "neon",
+    "powerpc": "altivec",
+    "riscv64": "zve32f",
+    "s390x": "vector-enhancements-1",
+    "x86_64": "sse2",
 }
+_BFLOAT16_FEATURES = ("avx512bf16", "bf16")
+_ARM_VERSION = re.compile(r"v\d(\.\d)?a")
 
 
 @cache
@@ -73,17 +57,26 @@ def host() -> Target:
     named = _base_target(cpu.architecture_of(triple))
     if named is None or platform.system() == "Windows":
         raise UnsupportedError(f"netkiln cannot run models on {platform.system()} on {platform.machine()}")
-    present = [name for name, has in llvm.get_host_cpu_features().items() if has]
-    named = NAMED[cpu.x86_level(present)] if named.architecture == "x86_64" else named
-    features = (*named.features, *(name for name in _INTEGER_DOTS.get(named.name, ()) if name in present))
-    return replace(named, triple=triple, features=features, l2_bytes=cpu.l2_cache_bytes() or named.l2_bytes)
+    named = NAMED[cpu.x86_level(host_features())] if named.architecture == "x86_64" else named
+    return replace(_extended(named, host_features()), triple=triple, l2_bytes=cpu.l2_cache_bytes() or named.l2_bytes)
 
 
 def with_bfloat16(target: Target) -> Target:
-    """The host's instructions for it stay out of other code, which would then load on fewer CPUs."""
-    if target == host() and target.name == "x86-64-v4" and llvm.get_host_cpu_features().get("avx512bf16"):
-        return replace(target, features=(*target.features, "avx512bf16"))
-    return target
+    return replace(target, features=_unique(*target.features, *target.bfloat16_features))
+
+
+def _extended(named: Target, present: Collection[str]) -> Target:
+    """With what is worth using of a CPU's features."""
+    extras = worth_using(named.name, present)
+    return replace(
+        named,
+        features=(*named.features, *(name for name in extras if name not in _BFLOAT16_FEATURES)),
+        bfloat16_features=tuple(name for name in extras if name in _BFLOAT16_FEATURES),
+    )
+
+
+def _unique(*features: str) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(features))
 
 
 def resolve(target: str | Target) -> Target:
@@ -101,7 +94,7 @@ def _parse(text: str) -> Target:
     """Also takes TVM's spelling, as in `llvm -mtriple=aarch64-linux-gnu -mattr=+neon`."""
     options = {"name": "host", "mcpu": "", "mattr": ""}
     for position, word in enumerate(text.split() or [""]):
-        if found := re.fullmatch(r"--?(mtriple|target|mcpu|mattr)=(\S+)", word):
+        if found := re.fullmatch(r"--?(mtriple|target|mcpu|mattr)=([\w.,+-]+)", word):
             options[found[1] if found[1] in options else "name"] = found[2]
         elif position:
             raise InputError(f"the target '{text}' has '{word}'; only -mcpu=NAME and -mattr=+A,-B may follow its name")
@@ -111,6 +104,8 @@ def _parse(text: str) -> Target:
     if not options["mcpu"] and not options["mattr"]:
         return base
     changes = [each.removeprefix("+") for each in options["mattr"].split(",") if each]
+    if options["mcpu"] == "native" and base.architecture == host().architecture:
+        base, options["mcpu"] = replace(host(), triple=base.triple), ""
     return replace(_refine(base, options["mcpu"], changes), name=text)
 
 
@@ -130,19 +125,44 @@ def _by_name(name: str) -> Target:
 
 
 def _refine(base: Target, cpu_name: str, changes: list[str]) -> Target:
-    """`base` for a named CPU, with features added, or removed where they start with a minus."""
-    is_x86 = base.architecture == "x86_64"
+    """`base` for a named CPU, with features added, or removed where they start with a minus.
+
+    On x86 and ARM the code is for a named target and a list of features, so that loading knows all that it needs.
+    """
+    architecture = base.architecture
     # A named CPU brings its own features, but not those that the ABI needs.
-    kept = () if cpu_name and base.architecture in ("x86_64", "arm") else base.features
-    target = replace(base, cpu=cpu_name or base.cpu, features=(*kept, *changes))
-    command = [sys.executable, "-c", _PROBE, target.triple, target.cpu, target.feature_text, target.abi]
+    kept = () if cpu_name and architecture in DETECTABLE else with_bfloat16(base).features
+    asked = replace(base, cpu=cpu_name or base.cpu, features=(*kept, *changes))
+    present = _features_of(asked, is_trusted=not cpu_name and set(changes) <= DETECTABLE.get(architecture, {}).keys())
+    has_vectors = _VECTOR_FEATURES[architecture] in present
+    if architecture == "x86_64":
+        named = NAMED[next(name for name, signs in _X86_SIGNS.items() if signs <= present)]
+    elif architecture in DETECTABLE and has_vectors:
+        named = _base_target(architecture) or base
+    else:
+        return replace(asked, vector_bits=128 if has_vectors else 0, bfloat16_features=())
+    target = _extended(named, present)
+    # No CPU reports a version such as v8.2a, so what is worth using of it takes its place.
+    features = _unique(*target.features, *(name for name in changes if not _ARM_VERSION.fullmatch(name)))
+    removals = [name for name in features if name.startswith("-") and name[1:] not in present]
+    additions = needed([name for name in features if not name.startswith("-")] + removals)
+    target = replace(target, triple=base.triple, features=(*additions, *removals))
+    if architecture == "aarch64" and set(additions) - DETECTABLE[architecture].keys():
+        # Loading can check only what a CPU reports, such as the SVE that f32mm brings with it.
+        brought = sorted(_features_of(target, is_trusted=False))
+        return replace(target, features=_unique(*additions, *brought, *removals))
+    return target
+
+
+def _features_of(target: Target, *, is_trusted: bool) -> set[str]:
+    """LLVM ends the process over some names, so another process asks it about those that are not trusted."""
+    asked = _unique(*DETECTABLE.get(target.architecture, ()), _VECTOR_FEATURES[target.architecture])
+    question = (target.triple, target.cpu, target.feature_text, target.abi)
+    if is_trusted:
+        return set(implied.implied_features(*question, asked))
+    command = [sys.executable, "-P", implied.__file__, *question, *asked]
     probe = subprocess.run(command, capture_output=True, text=True, errors="replace")
     if probe.returncode or "recognized" in probe.stderr:
         reason = probe.stderr.strip().partition("\n")[0].partition(" (ignoring")[0]
-        raise InputError(f"LLVM refuses this CPU or its features for {base.name}: {reason}")
-    if is_x86:
-        # Code keeps to the CPU's level, so that loading knows every feature that it needs.
-        level = NAMED[next((name for name, sign in _X86_SIGNS.items() if re.search(sign, probe.stdout)), "x86-64")]
-        return replace(level, triple=base.triple, features=tuple(dict.fromkeys((*level.features, *changes))))
-    has_vectors = re.search(_VECTOR_SIGNS[base.architecture], probe.stdout)
-    return replace(target, vector_bits=128 if has_vectors else 0)
+        raise InputError(f"LLVM refuses this CPU or its features for {target.name}: {reason}")
+    return set(probe.stdout.split())

@@ -1,14 +1,13 @@
 """Which target suits a board, and which models it can run."""
 
 import json
-import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import PurePath
 from typing import Self
 
-from netkiln.base import cpu
+from netkiln.base import cpu, features
 from netkiln.base.errors import UnsupportedError
 from netkiln.formats.fields import field, items
 from netkiln.formats.kiln import Manifest
@@ -23,20 +22,6 @@ EMULATORS = {
     "x86_64": "qemu-x86_64",
 }
 _BASE_TARGETS = {"arm": "armv7", "x86_64": "x86-64"}
-_X86_RESPELLED = {
-    "bmi": "bmi1",
-    "lzcnt": "abm",
-    "sahf": "lahf_lm",
-    "sse3": "pni",
-    "sse4.1": "sse4_1",
-    "sse4.2": "sse4_2",
-}
-# LLVM's name for each feature that can be detected, and the one in /proc/cpuinfo.
-_FEATURES = {
-    "x86_64": {name: _X86_RESPELLED.get(name, name) for name in cpu.X86_LEVELS["x86-64-v4"]},
-    "aarch64": {"dotprod": "asimddp", "fullfp16": "asimdhp", "i8mm": "i8mm", "bf16": "bf16", "sve": "sve"},
-    "arm": {"vfp3": "vfpv3", "vfp4": "vfpv4", "neon": "neon"},
-}
 
 
 @dataclass(frozen=True)
@@ -64,8 +49,7 @@ class Processor:
         if cpu.architecture_of(manifest.triple) != self.architecture or "linux" not in manifest.triple:
             name = manifest.target if "linux" in manifest.triple else manifest.triple
             raise UnsupportedError(f"the model was compiled for {name}, but the board is {self.target}. {advice}")
-        wanted = [each for each in manifest.features if f"-{each}" not in manifest.features]
-        if missing := [each for each in wanted if each in self.lacks]:
+        if missing := [each for each in features.needed(manifest.features) if each in self.lacks]:
             raise UnsupportedError(
                 f"the model was compiled for {manifest.target}, but the board lacks {', '.join(missing)}. {advice}"
             )
@@ -78,24 +62,19 @@ def detect(system: str, machine: str, cpuinfo: str) -> Processor:
         raise UnsupportedError(
             f"the board is {system} on {machine}, but netkiln needs Linux on one of {', '.join(EMULATORS)}"
         )
-    # A thread may land on any core, so only what they all have counts.
-    cores = [set(line.split()) for line in re.findall(r"^(?:flags|Features)\s*:(.*)", cpuinfo, re.MULTILINE)]
     target = _BASE_TARGETS.get(architecture, architecture)
-    if not cores:
+    if (has := features.in_cpuinfo(architecture, cpuinfo)) is None:
         return Processor(architecture, target)
-    known = _FEATURES.get(architecture, {})
-    has = [name for name, flag in known.items() if all(flag in core for core in cores)]
-    changes = []
     if architecture == "x86_64":
         target = cpu.x86_level(has)
-    elif architecture == "aarch64":
-        changes = [f"+{name}" for name in has if name != "sve"]  # the kernels' vectors have a fixed width
-    elif architecture == "arm":
-        if "vfp3" not in has:
-            raise UnsupportedError("the board's ARM CPU lacks VFPv3 floating point, which netkiln needs")
-        changes = ["-neon", "-d32"] if "neon" not in has else ["+vfp4"] if "vfp4" in has else []
+    changes = [f"+{name}" for name in features.worth_using(target, has)]
+    if architecture == "arm" and "vfp3" not in has:
+        raise UnsupportedError("the board's ARM CPU lacks VFPv3 floating point, which netkiln needs")
+    if architecture == "arm" and "neon" not in has:
+        changes = ["-neon", "-d32"]
     target += f" -mattr={','.join(changes)}" if changes else ""
-    return Processor(architecture, target, tuple(name for name in known if name not in has))
+    lacks = tuple(name for name in features.DETECTABLE.get(architecture, ()) if name not in has)
+    return Processor(architecture, target, lacks)
 
 
 def emulated_by(launcher: Sequence[str]) -> Processor | None:

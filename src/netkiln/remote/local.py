@@ -4,9 +4,9 @@ import hashlib
 import platform
 import shutil
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 
+from netkiln.base import cpu
 from netkiln.base.errors import UnsupportedError
 from netkiln.remote.channel import Channel
 from netkiln.remote.detection import EMULATORS, Processor, detect, emulated_by
@@ -47,7 +47,4 @@ def under_qemu(name: str) -> LocalTransport:
 
 
 def _own_processor() -> Processor:
-    cpuinfo = ""
-    with suppress(OSError):
-        cpuinfo = Path("/proc/cpuinfo").read_text(errors="replace")
-    return detect(platform.system(), platform.machine(), cpuinfo)
+    return detect(platform.system(), platform.machine(), cpu.cpuinfo())

@@ -6,7 +6,6 @@ import sys
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -14,14 +13,10 @@ import llvmlite.binding as llvm
 from netkiln.base import cpu
 from netkiln.base.dtypes import Array
 from netkiln.base.errors import FileError, UnsupportedError
+from netkiln.base.features import DETECTABLE, host_features, needed
 from netkiln.base.pages import fresh_pages
 from netkiln.formats import abi
 from netkiln.formats.kiln import Manifest
-
-
-@cache
-def host_features() -> frozenset[str]:
-    return frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
 
 
 def _platform(triple: str) -> tuple[str, str]:
@@ -34,7 +29,10 @@ def check_runs_here(manifest: Manifest) -> None:
     advice = f"Compile it with the target '{suggestion}' to run it here."
     if wanted != here:
         raise UnsupportedError(f"the model was compiled for {' '.join(wanted)}, but this is {' '.join(here)}. {advice}")
-    if missing := [each for each in manifest.features if not each.startswith("-") and each not in host_features()]:
+    missing = [each for each in needed(manifest.features) if each not in host_features()]
+    if here[0] == "aarch64":  # whose other features, such as strict-align, are not instructions that a CPU reports
+        missing = [each for each in missing if each in DETECTABLE["aarch64"]]
+    if missing:
         raise UnsupportedError(
             f"the model was compiled for {manifest.target}, but this CPU lacks {', '.join(missing)}. {advice}"
         )
