@@ -79,6 +79,16 @@ def test_conv_transpose_chooses_its_pads(auto_pad, output_shape):
     check_node("ConvTranspose", x, weights, strides=[2, 3], auto_pad=auto_pad, output_shape=output_shape, symbolic=True)
 
 
+@pytest.mark.parametrize("kernel, stride, dilation", [(3, 2, 1), (1, 3, 1), (3, 2, 2), (4, 4, 3)])
+def test_conv_transpose_takes_a_nan_only_as_far_as_its_taps(kernel, stride, dilation):
+    x, weights = floats(1, 2, 5, 5), floats(2, 3, kernel, kernel)
+    x[0, 1, 2, 3] = np.nan
+    model, feed = node_model("ConvTranspose", x, weights, strides=[stride] * 2, dilations=[dilation] * 2)
+    (found,), (expected,) = nk.compile(model).run(feed).values(), run_onnxruntime(model, feed)
+    assert np.isnan(found).sum() == 3 * kernel**2
+    np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
 def test_conv_transpose_multiplies_no_inserted_zeros():
     model, _ = node_model("ConvTranspose", floats(1, 6, 50), floats(6, 3, 16), strides=[8], pads=[4, 4])
     (conv,) = [node for node in import_model(model).nodes if node.op is CONV]

@@ -5,9 +5,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import netkiln as nk
 from netkiln import ops
 from netkiln.ops.linear import pool, window
-from tests.support import check, each_width, graph_of, kinds_in, random_inputs, weights
+from tests.support import check, each_width, graph_of, kinds_in, random_inputs, target_of, weights
 
 CACHE = 8192
 
@@ -63,3 +64,12 @@ def test_a_picture_that_is_needed_elsewhere_is_stored(also):
     expanded, filtered, result = block(channels_last("x", [1, 30, 30, 4]), 16, pads=[(1, 1), (1, 1)])
     outputs = {"expanded": [result, expanded], "filtered": [result, filtered], "sum": [expanded + filtered]}[also]
     check(graph_of(*(ops.transpose(each, [0, 2, 3, 1]) for each in outputs)), l2_bytes=CACHE)
+
+
+def test_the_number_of_threads_changes_no_bit():
+    graph = graph_of(block(channels_last("x", [1, "h", "w", 20]), 48, pads=[(1, 1), (1, 1)])[2])
+    models = [nk.compile(graph, target=target_of(None, l2_bytes=4 * CACHE), threads=count) for count in (1, 2, 5)]
+    assert "Chain" in kinds_in(models[0])
+    for side in range(25, 64):
+        feed = random_inputs(graph, {"h": side, "w": side})
+        assert len({model.run(feed)["y0"].tobytes() for model in models}) == 1

@@ -135,3 +135,10 @@ def test_crops_of_crops_keep_a_simple_size():
         x = x[1:-1]
     graph = graph_of(x)
     check(graph, *(random_inputs(graph, {"n": n}) for n in (0, 1, 240, 300)))
+
+
+@each_width
+def test_positions_of_true_elements(width):
+    x = ops.placeholder("x", ["n", "m"])
+    graph = graph_of(ops.flat_nonzero(ops.transpose(x, [1, 0]) > 0.5) * 2, ops.flat_nonzero(x < 9))
+    check(graph, *(random_inputs(graph, {"n": n, "m": m}) for n, m in [(0, 3), (1, 1), (4, 8), (13, 29)]), width=width)

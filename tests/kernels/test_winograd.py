@@ -5,9 +5,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import netkiln as nk
 from netkiln import ops
 from netkiln.kernels.cook_toom import Transform
-from tests.support import check, each_width, graph_of, kernel_kinds, kinds_in, random_inputs, weights
+from netkiln.ops.reference import evaluate
+from tests.support import check, each_width, graph_of, kernel_kinds, kinds_in, random_inputs, target_of, weights
 
 
 @pytest.mark.parametrize("transform", [each for taps in range(1, 6) for each in Transform.choices(taps)], ids=str)
@@ -55,3 +57,49 @@ def test_an_infinity_or_a_nan_reaches_only_the_windows_that_hold_it():
 def test_is_not_used_where_it_would_lose(channels, side, options):
     x = ops.placeholder("x", [1, channels, side, side])
     assert "WinogradProduct" not in kernel_kinds(graph_of(ops.conv(x, weights([64, channels, 3, 3]), **options)))
+
+
+def padded_conv(filters, side=18):
+    x = ops.placeholder("x", [1, filters.shape[1], side, side])
+    return ops.conv(x, ops.constant(filters), pads=[(size // 2, size // 2) for size in filters.shape[2:]])
+
+
+@pytest.mark.parametrize("kernel, width", [(3, "256"), (3, "scalar"), (5, "512")])
+def test_a_huge_value_or_a_hole_changes_only_the_windows_that_hold_it(kernel, width):
+    rng = np.random.default_rng(0)
+    filters = rng.standard_normal((64, 67, kernel, kernel), np.float32)
+    graph = graph_of(padded_conv(filters))
+    model, absolute = nk.compile(graph, target=target_of(width)), graph_of(padded_conv(np.ones_like(filters)))
+    assert "WinogradProduct" in kinds_in(model)
+    for number, huge in enumerate([1e3, -1e4, 1e7, 1e12, -1e20, 1e36]):
+        x = rng.standard_normal((1, 67, 18, 18), np.float32)
+        x[0, 13 * number, number, 17 - 2 * number] = huge
+        x[..., 10:, number : number + 7] *= 1e-9 * (number % 2)
+        error = abs(model.run({"x": x})["y0"] - evaluate(graph, {"x": x})["y0"])
+        assert (error <= 1e-5 * evaluate(absolute, {"x": abs(x)})["y0"]).all()
+
+
+@pytest.mark.parametrize("unit", [1, 1 / 16])
+def test_whole_numbers_are_exact_before_they_are_scaled(unit):
+    rng = np.random.default_rng(0)
+    filters = (rng.integers(-5, 6, (64, 64, 3, 3)) * unit).astype(np.float32)
+    graph, feed = graph_of(padded_conv(filters) * 0.1), {"x": rng.integers(0, 256, (1, 64, 18, 18)).astype(np.float32)}
+    np.testing.assert_array_equal(nk.compile(graph).run(feed)["y0"], evaluate(graph, feed)["y0"])
+
+
+@pytest.mark.parametrize("shape", [("n", 64, "h", "w"), (2, 64, 101, 90)])
+def test_a_large_picture_goes_in_bands(shape):
+    x = ops.placeholder("x", shape)
+    residual = ops.tanh(x)
+    graph = graph_of(ops.conv(x, weights([64, 64, 3, 3]), pads=[(1, 1), (1, 1)]) + residual, ops.reduce_sum(residual))
+    feed = random_inputs(graph, {"n": 2, "h": 101, "w": 90})
+    feed["x"][1, 3, 99, 50] = np.inf
+    assert "WinogradProduct" in kinds_in(check(graph, feed))
+
+
+def test_a_masked_tap_passes_nothing_on():
+    filters = np.random.default_rng(0).standard_normal((64, 64, 5, 5), np.float32)
+    filters[..., 2, 2:] = filters[..., 3:, :] = 0  # causal, as in PixelCNN
+    model, x = nk.compile(graph_of(padded_conv(filters))), np.zeros((1, 64, 18, 18), np.float32)
+    x[..., 8, 8] = 1e20
+    assert not model.run({"x": x})["y0"][..., 8, :9].any()

@@ -81,3 +81,28 @@ before, model = megabytes(), compiled(1024)
 print(megabytes() - before)
 """
     assert printed(script) < 2.4 * 48  # the caller's own graph is the second copy
+
+
+def test_winograds_method_holds_one_band_of_a_large_picture():
+    script = """
+x, filters = ops.placeholder("x", [1, "h", "w", 64]), np.random.default_rng(0).standard_normal((64, 64, 3, 3), "f")
+model = nk.compile(nk.Graph([x], {"y": ops.move_axis(ops.conv(ops.move_axis(x, 3, 1), ops.constant(filters)), 1, 3)}))
+assert "WinogradProduct" in [kernel.kind for kernel in model.artifact.manifest.kernels]
+picture = np.ones((1, 512, 512, 64), "f")
+before, result = megabytes(), model.run({"x": picture})
+print(peak() - before)
+"""
+    assert printed(script) < 64 + 20
+
+
+def test_finding_a_few_elements_takes_memory_for_a_few():
+    script = """
+x = ops.placeholder("x", ["n", "m"], "uint8")
+model = nk.compile(nk.Graph([x], {"y": ops.flat_nonzero(x > 1)}))
+data = np.ones((2**13, 2**13), np.uint8)
+data[5, 7] = 2
+before = megabytes()
+assert model.run({"x": data})["y"].tolist() == [5 * 2**13 + 7]
+print(peak() - before)
+"""
+    assert printed(script) < 64 + 20  # the mask itself

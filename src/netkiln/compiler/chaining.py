@@ -5,9 +5,9 @@ from collections.abc import Collection, Sequence
 
 from netkiln.compiler.addressing import flatten, position_of
 from netkiln.compiler.lowered import TYPICAL_SIDE
-from netkiln.compiler.step_builder import Step, touched
+from netkiln.compiler.step_builder import Step, Work, touched
 from netkiln.compiler.tracing import Operands
-from netkiln.ir import Node, Size, Value, dim
+from netkiln.ir import Size, Value, dim
 from netkiln.kernels.chain import AFTER, BEFORE, Chain, Part, R
 from netkiln.kernels.formula import Formula, Index, Load, Store
 from netkiln.kernels.loops import count_of
@@ -16,9 +16,9 @@ from netkiln.kernels.slide import Slide
 from netkiln.lang import Target
 
 
-def chain_steps(work: Sequence[Step | Node], outputs: Collection[Value], target: Target) -> list[Step | Node]:
+def chain_steps(work: Sequence[Work], outputs: Collection[Value], target: Target) -> list[Work]:
     users = Counter([*outputs, *(value for item in work for value in touched(item))])
-    pending: list[Step | Node] = []
+    pending: list[Work] = []
     items = list(reversed(work))
     while items:
         item = items.pop()
@@ -34,7 +34,7 @@ def chain_steps(work: Sequence[Step | Node], outputs: Collection[Value], target:
     return pending
 
 
-def _product(items: Sequence[Step | Node], target: Target) -> Step | None:
+def _product(items: Sequence[Work], target: Target) -> Step | None:
     """The one item, if it is a product whose weights can stay in the cache beside the lines."""
     for item in items:
         if isinstance(item, Step) and isinstance(product := item.routine, MatMul) and count_of(product.batch) == 1:

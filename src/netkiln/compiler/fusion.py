@@ -14,6 +14,7 @@ from netkiln.ir import Graph, Node, Value, dim
 from netkiln.lang.casts import BFLOAT16
 from netkiln.ops.core import CONSTANT, PLACEHOLDER, SIZES
 from netkiln.ops.custom import CustomOp
+from netkiln.ops.dynamic import TRUE_POSITIONS
 from netkiln.ops.elementwise import CAST, Elementwise, multiply, subtract
 from netkiln.ops.indexing import GATHER, IOTA, SCATTER
 from netkiln.ops.linear import CONV, POOL
@@ -21,7 +22,7 @@ from netkiln.ops.movement import CONCAT, PAD, RESHAPE, TRANSPOSE
 from netkiln.ops.nn import MEASURING_COMPOSITES, ROW_COMPOSITES
 from netkiln.ops.reduction import CUMULATIVE, REDUCE, TOP_INDICES
 
-_READ_ONCE = (REDUCE, CUMULATIVE, TOP_INDICES, *ROW_COMPOSITES, *MEASURING_COMPOSITES)
+_READ_ONCE = (REDUCE, CUMULATIVE, TOP_INDICES, TRUE_POSITIONS, *ROW_COMPOSITES, *MEASURING_COMPOSITES)
 _ANCHORS = (*ADDRESSING, ATTENTION, CONV, POOL, *_READ_ONCE)
 
 # These bound the size of a kernel, and so keep compile time linear.

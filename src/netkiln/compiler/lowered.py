@@ -15,12 +15,14 @@ def _declared(needs: Needs, *inputs: TensorType, type: TensorType, **attrs: obje
 PACKED_MATMUL = Primitive("packed_matmul", _declared, None)
 PACKED_CONV = Primitive("packed_conv", _declared, None)
 
-# Both take the picture and a pixel of zeros. The product also takes the spread patches and the spread weights.
-WINOGRAD_INPUT = Primitive("winograd_input", _declared, None)
-WINOGRAD_PRODUCT = Primitive("winograd_product", _declared, None)
+# It takes the picture, a pixel of zeros, and the panels of the transformed weights and of the plain ones.
+WINOGRAD_CONV = Primitive("winograd_conv", _declared, None)
+
+# Memory that one kernel leaves to the next. It is in no graph.
+WORKSPACE = Primitive("workspace", _declared, None)
 
 # It takes queries, transposed keys and values, then the other operands of its chains `logits` and `weights`.
 ATTENTION = Primitive("attention", _declared, None)
 
 # These read their operands from memory, where the others evaluate formulas.
-ADDRESSING = (PACKED_MATMUL, PACKED_CONV, WINOGRAD_INPUT, WINOGRAD_PRODUCT)
+ADDRESSING = (PACKED_MATMUL, PACKED_CONV, WINOGRAD_CONV)

@@ -3,15 +3,22 @@
 from netkiln.base.dtypes import FLOAT32
 from netkiln.compiler.addressing import Position, indices_for, position_of, stretched, unflatten
 from netkiln.compiler.attention import Operation
-from netkiln.compiler.step_builder import StepBuilder, under_window
+from netkiln.compiler.fusion import Group
+from netkiln.compiler.lowered import WORKSPACE
+from netkiln.compiler.step_builder import Bands, StepBuilder, under_window
 from netkiln.compiler.tracing import Tracer
-from netkiln.ir import Node, Value, dim
+from netkiln.ir import Node, TensorType, Value, dim
+from netkiln.ir.node import originating_from
 from netkiln.kernels.attention import Attention
 from netkiln.kernels.formula import Apply, Formula, Given, Index, Load, index
 from netkiln.kernels.loops import count_of
 from netkiln.kernels.matmul import MatMul
 from netkiln.kernels.tile import Factors, Tile
-from netkiln.kernels.winograd import Patches, Spread, WinogradInput, WinogradProduct
+from netkiln.kernels.winograd import Patches, WinogradInput, WinogradProduct, Workspace, patch_counts
+
+_BAND_BYTES = 4 * 2**20  # of transformed patches, which then stay in the last-level cache
+_LEAST_BAND = 128  # patches, enough to repay reading the weights again
+_LINE = 16  # floats in a cache line
 
 
 def matmul(step: StepBuilder, node: Node) -> MatMul:
@@ -50,29 +57,51 @@ def conv(step: StepBuilder, node: Node) -> MatMul:
     return MatMul((group,), row, column, taps, run // tile.factors.group, left, padding, right, finish, tile, cache)
 
 
-def winograd_input(step: StepBuilder, node: Node) -> WinogradInput:
-    return WinogradInput(_patches(step, node), _spread(step, node, node.output))
+def winograd(step: StepBuilder, node: Node) -> Bands:
+    """The input's transform and the product take turns, so that only one band is ever held transformed."""
+    transforms, channels, target = node.attrs["transforms"], node.inputs[0].shape[-1], step.target
+    points, total = (
+        transforms[0].points * transforms[1].points,
+        dim.product(patch_counts(node.output.shape[:3], transforms)),
+    )
+    patch_stride = dim.ceil_div(channels, target.lanes()) * target.lanes()
+    assert isinstance(patch_stride, int)
+    most = max(_BAND_BYTES // (points * patch_stride * FLOAT32.itemsize), _LEAST_BAND)
+    bands = dim.maximum(dim.ceil_div(total, most), 1)
+    per_band = dim.ceil_div(total, bands)
+    # Points an odd number of lines apart do not compete for the same few places in the cache.
+    point_stride = dim.ceil_div(per_band * patch_stride, 2 * _LINE) * 2 * _LINE + _LINE
+    with originating_from(node.origin):
+        memory = WORKSPACE(type=TensorType(FLOAT32, (points * point_stride + per_band,)))
 
+    def inputs_of(user: StepBuilder) -> tuple[Patches, Workspace]:
+        picture, y, x, channel = indices_for(node.inputs[0].shape, "under")
+        patches = Patches(
+            transforms=transforms,
+            results=(node.output.shape[0], node.output.shape[1], node.output.shape[2]),
+            pads=node.attrs["pads"],
+            bands=bands,
+            pixel=(picture, y, x),
+            channel=channel,
+            channels=user.address(node, 0, (picture.at, y.at, x.at, 0)),
+            zeros=user.address(node, 1, (0,)).operand,
+        )
+        return patches, Workspace(user.operands.place(memory, 0)[0], points, point_stride, patch_stride)
 
-def winograd_product(step: StepBuilder, node: Node) -> WinogradProduct:
-    patches, spread = _patches(step, node), _spread(step, node, node.inputs[2])
-    weights = step.address(node, 3, (0, 0, 0, 0)).operand
+    first = StepBuilder(memory, memory, Group(), step.fusion, target)
     picture, y, x, column = indices = indices_for(node.output.shape, "i")
-    finish, (down, across) = step.finish(position_of(indices)), patches.transforms
-    step.flops = 2 * node.output.size * patches.channel.extent * down.taps * across.taps  # as the direct way counts
-    tile, cache = node.attrs["tile"], step.target.l2_bytes
-    return WinogradProduct(patches, spread, weights, (picture, y, x), column, finish, tile, cache)
-
-
-def _patches(step: StepBuilder, node: Node) -> Patches:
-    picture, y, x, channel = indices_for(node.inputs[0].shape, "under")
-    channels, zeros = step.address(node, 0, (picture.at, y.at, x.at, 0)), step.address(node, 1, (0,)).operand
-    transforms, counts, pads = (node.attrs[name] for name in ("transforms", "counts", "pads"))
-    return Patches(transforms, counts, pads, (picture, y, x), channel, channels, zeros)
-
-
-def _spread(step: StepBuilder, node: Node, value: Value) -> Spread:
-    return Spread(step.operands.place(value, 0)[0], value.shape[1], node.attrs["stride"])
+    product = WinogradProduct(
+        *inputs_of(step),
+        weights=step.address(node, 2, (0, 0, 0, 0)).operand,
+        direct_weights=step.address(node, 3, (0, 0, 0, 0)).operand,
+        pixel=(picture, y, x),
+        column=column,
+        finish=step.finish(position_of(indices)),
+        tile=node.attrs["tile"],
+        cache_bytes=target.l2_bytes,
+    )
+    step.flops = 2 * node.output.size * channels * node.inputs[3].shape[1] // bands  # as the direct way counts
+    return Bands(bands, (first.build(WinogradInput(*inputs_of(first))), step.build(product)))
 
 
 def attention(step: StepBuilder, node: Node) -> Attention:

@@ -21,13 +21,14 @@ from netkiln.compiler.program import (
     Location,
     Program,
     Read,
+    Repeat,
     Require,
     Run,
 )
-from netkiln.compiler.step_builder import Step, touched
+from netkiln.compiler.step_builder import Bands, Step, Work, touched
 from netkiln.compiler.steps import steps_for
 from netkiln.ir import Graph, Node, Requirement, Shape, Size, Symbol, Value, dim
-from netkiln.kernels.launch import THREADS, Routine, Task, emit_task, scratch_stride, task_count
+from netkiln.kernels.launch import BAND, THREADS, Routine, Task, emit_task, scratch_stride, task_count
 from netkiln.lang import Module
 from netkiln.ops.control import COND, LOOP
 from netkiln.ops.core import as_array
@@ -78,7 +79,7 @@ class Region:
         self._require(graph.requirements)
 
         fusion = fuse(graph)
-        work: list[Step | Node] = []
+        work: list[Work] = []
         for node in graph.nodes:
             if node in fusion.groups:
                 work += steps_for(node, fusion, schedule.module.target)
@@ -92,6 +93,8 @@ class Region:
             dying = [value for value in touched(item) if last_use.get(value) is item]
             if isinstance(item, Step):
                 self._add_step(item, dying)
+            elif isinstance(item, Bands):
+                self._add_bands(item, dying)
             else:
                 self._add_node(item)
             for value in dying:
@@ -179,6 +182,18 @@ class Region:
         self.memory.release(scratch)
         if overwritten is not None:
             del self.homes[overwritten]
+
+    def _add_bands(self, bands: Bands, dying: list[Value]) -> None:
+        outer = self.actions
+        if bands.count != 1:
+            self.assign([(BAND, 0)])
+            self.actions = []
+        for step in bands.steps:
+            self._add_step(step, dying)
+        if bands.count != 1:
+            self.assign([(BAND, BAND.dim + 1)])
+            outer.append(Repeat(bands.count - BAND.dim, self.actions))
+            self.actions = outer
 
     def _call(self, step: Step, scratch: Home) -> None:
         program, task = self.program, self.schedule.task(step)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import TypeAlias
 
 from netkiln.compiler.addressing import Position, behind_view, position_of, through_view
 from netkiln.compiler.fusion import Fusion, Group
@@ -28,7 +29,20 @@ class Step:
     statistics: tuple[Value, ...] = ()  # what it stores beside the result
 
 
-def touched(item: Step | Node) -> list[Value]:
+@dataclass(frozen=True)
+class Bands:
+    """Steps that take turns, for each of at least one band of a picture."""
+
+    count: Size
+    steps: tuple[Step, ...]
+
+
+Work: TypeAlias = Step | Bands | Node
+
+
+def touched(item: Work) -> list[Value]:
+    if isinstance(item, Bands):
+        return list(dict.fromkeys(value for step in item.steps for value in touched(step)))
     if isinstance(item, Step):
         return list(dict.fromkeys(value for value, _ in item.operands.addresses))
     return list(dict.fromkeys([*item.inputs, *item.outputs]))

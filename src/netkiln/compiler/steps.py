@@ -7,12 +7,12 @@ import numpy as np
 from netkiln.compiler import lowered, product_steps
 from netkiln.compiler.addressing import indices_for, position_of, unflatten
 from netkiln.compiler.fusion import Fusion, Group
-from netkiln.compiler.step_builder import Step, StepBuilder, under_window
+from netkiln.compiler.step_builder import Bands, Step, StepBuilder, under_window
 from netkiln.compiler.tracing import Tracer
 from netkiln.ir import Node, Op, Size, dim
 from netkiln.kernels import rows
 from netkiln.kernels.custom import Custom
-from netkiln.kernels.elements import DrawRandomState, Map, Scatter
+from netkiln.kernels.elements import Compact, DrawRandomState, Map, Scatter
 from netkiln.kernels.formula import Apply, index
 from netkiln.kernels.launch import Routine
 from netkiln.kernels.loops import count_of
@@ -21,14 +21,14 @@ from netkiln.kernels.slide import Slide
 from netkiln.lang import Target
 from netkiln.ops import nn
 from netkiln.ops.custom import CustomOp
-from netkiln.ops.dynamic import RANDOM_STATE
+from netkiln.ops.dynamic import RANDOM_STATE, TRUE_POSITIONS
 from netkiln.ops.indexing import SCATTER
 from netkiln.ops.linear import CONV, POOL
 from netkiln.ops.movement import CONCAT
 from netkiln.ops.reduction import CUMULATIVE, REDUCE, TOP_INDICES, identity_of
 
 
-def steps_for(node: Node, fusion: Fusion, target: Target) -> Iterator[Step]:
+def steps_for(node: Node, fusion: Fusion, target: Target) -> Iterator[Step | Bands]:
     """The steps that compute the stored result of `node`."""
     result = node.outputs[0]
     if result.size == 0:
@@ -47,13 +47,15 @@ def steps_for(node: Node, fusion: Fusion, target: Target) -> Iterator[Step]:
         yield _compute(StepBuilder(result, result, fusion.groups[node][0], fusion, target))
 
 
-def _compute(step: StepBuilder) -> Step:
+def _compute(step: StepBuilder) -> Step | Bands:
     if step.result.op is RANDOM_STATE:
         step.operands.place(step.result, 0)
         return step.build(DrawRandomState())
     if isinstance(op := step.result.op, CustomOp):
         return step.build(_custom(step, op, step.result.node))
     if anchor := step.group.anchor:
+        if anchor.op is lowered.WINOGRAD_CONV:
+            return product_steps.winograd(step, anchor)
         return step.build(_KERNELS.get(anchor.op, _row_kernel)(step, anchor))
     indices = indices_for(step.part.shape, "i")
     return step.build(Map.plan(indices, step.finish(position_of(indices)), step.part.dtype, step.target))
@@ -118,6 +120,12 @@ def _reduction(step: StepBuilder, node: Node) -> Reduce:
     return Reduce.plan(kept, reduced, node.attrs["combine"], x.dtype, [source, finish], step.target)
 
 
+def _true_positions(step: StepBuilder, node: Node) -> Compact:
+    (flags,) = node.inputs
+    along, rank = index("along", flags.size), index("rank", node.output.size)
+    return Compact(along, rank, source=step.source(flags, (along.at,)), finish=step.finish((rank.at,)))
+
+
 def _row_kernel(step: StepBuilder, node: Node) -> rows.RowKernel:
     (x,), attrs = node.inputs, node.attrs
     first = attrs["axes"][0] if "axes" in attrs else x.rank - 1
@@ -141,8 +149,7 @@ def _row_kernel(step: StepBuilder, node: Node) -> rows.RowKernel:
 _KERNELS: dict[Op, Callable[[StepBuilder, Node], Routine]] = {
     lowered.PACKED_MATMUL: product_steps.matmul,
     lowered.PACKED_CONV: product_steps.conv,
-    lowered.WINOGRAD_INPUT: product_steps.winograd_input,
-    lowered.WINOGRAD_PRODUCT: product_steps.winograd_product,
+    TRUE_POSITIONS: _true_positions,
     lowered.ATTENTION: product_steps.attention,
     CONV: _sliding,
     POOL: _sliding,

@@ -1,22 +1,23 @@
-"""Chooses the convolutions that Winograd's method makes faster, and spreads their weights."""
+"""Chooses the convolutions that Winograd's method makes faster, and transforms their weights."""
 
 import itertools
 
 import numpy as np
 
 from netkiln.base.dtypes import FLOAT32, Array, DType
-from netkiln.compiler.lowered import TYPICAL_SIDE, WINOGRAD_INPUT, WINOGRAD_PRODUCT
-from netkiln.ir import Node, Size, TensorType, dim
+from netkiln.compiler.lowered import TYPICAL_SIDE, WINOGRAD_CONV
+from netkiln.ir import Node, Size, dim
 from netkiln.ir.rewrite import Replacement, Rewriter
 from netkiln.kernels.cook_toom import Transform
 from netkiln.kernels.tile import Factors, Tile
+from netkiln.kernels.winograd import patch_counts
+from netkiln.kernels.winograd_range import LARGEST_WEIGHT
 from netkiln.lang import Target, dot
 from netkiln.ops.core import as_array, constant
-from netkiln.ops.linear import CONV
+from netkiln.ops.linear import CONV, has_exact_filter
 
 _WEIGHT_BYTES_PER_CYCLE = 6  # from main memory, to one core
 _LEAST_GAIN = 1.25  # a smaller one is not worth the memory and the rounding
-_LINE = 16  # floats in a cache line
 
 Transforms = tuple[Transform, Transform]
 
@@ -35,20 +36,20 @@ def use_winograd(target: Target, precision: DType, node: Node, rewriter: Rewrite
         return None
     shape, pads = node.output.shape, tuple(before for before, _ in window.pads)
     transforms = _fastest(target, precision, shape[1:3], weights.shape)
-    if transforms is None or not np.isfinite(weights).all():
+    if transforms is None or not np.abs(weights).max() < LARGEST_WEIGHT or has_exact_filter(weights):
+        return None
+    if not weights.any((2, 3)).all():  # a masked tap is outside the window, and must pass nothing on
         return None
 
-    (down, across), (channels, columns) = transforms, weights.shape[2:]
-    counts = shape[0], dim.ceil_div(shape[1], down.outputs), dim.ceil_div(shape[2], across.outputs)
-    tile = Tile.choose(target, Factors(FLOAT32, FLOAT32), dim.product(counts), channels, columns)
-    stride = -(-channels // target.lanes()) * target.lanes()
-    # Points an odd number of lines apart do not compete for the same few places in the cache.
-    point_stride = dim.ceil_div(dim.product(counts) * stride, 2 * _LINE) * 2 * _LINE + _LINE
-    common = {"transforms": transforms, "counts": counts, "pads": pads, "stride": stride}
+    channels, columns = weights.shape[2:]
+    patches = dim.product(patch_counts(shape[:3], transforms))
+    tile = Tile.choose(target, Factors(FLOAT32, FLOAT32), patches, channels, columns)
+    matrix = np.kron(*(each.of_weights for each in transforms))
+    transformed, plain = (constant(_panels(weights, each, tile.columns)) for each in (matrix, np.eye(matrix.shape[1])))
     zeros = constant(np.zeros(channels, FLOAT32))
-    spread = WINOGRAD_INPUT(x, zeros, type=TensorType(FLOAT32, (down.points * across.points, point_stride)), **common)
-    panels = constant(_spread_weights(weights, transforms, tile.columns))
-    return WINOGRAD_PRODUCT(x, zeros, spread, panels, type=node.output.type, tile=tile, **common)
+    return WINOGRAD_CONV(
+        x, zeros, transformed, plain, type=node.output.type, tile=tile, transforms=transforms, pads=pads
+    )
 
 
 def _fastest(target: Target, precision: DType, sizes: tuple[Size, ...], weights: tuple[int, ...]) -> Transforms | None:
@@ -73,12 +74,12 @@ def _fastest(target: Target, precision: DType, sizes: tuple[Size, ...], weights:
     return (best[0], best[1]) if best and cycles((best[0], best[1])) * _LEAST_GAIN < direct else None
 
 
-def _spread_weights(weights: Array, transforms: Transforms, width: int) -> Array:
-    """As (panels, points, channels, a panel's columns), rounded once."""
-    matrix, (channels, columns) = np.kron(*(each.of_weights for each in transforms)), weights.shape[2:]
+def _panels(weights: Array, matrix: Array, width: int) -> Array:
+    """`matrix` times the taps, as (panels, its rows, channels, a panel's columns), rounded once."""
+    channels, columns = weights.shape[2:]
     panels = np.zeros((-(-columns // width), len(matrix), channels, width), FLOAT32)
     for number, panel in enumerate(panels):
         part = weights[..., number * width : (number + 1) * width].astype(np.float64)
-        spread = matrix @ part.reshape(matrix.shape[1], -1)
-        panel[..., : part.shape[-1]] = spread.reshape(len(matrix), channels, -1)
+        transformed = matrix @ part.reshape(matrix.shape[1], -1)
+        panel[..., : part.shape[-1]] = transformed.reshape(len(matrix), channels, -1)
     return panels

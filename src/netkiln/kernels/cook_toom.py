@@ -6,8 +6,8 @@ from functools import reduce
 
 import numpy as np
 
-from netkiln.base.dtypes import Array
-from netkiln.lang import Expr, multiply_add
+from netkiln.base.dtypes import FLOAT32, Array
+from netkiln.lang import Expr, Function, Kernel, Module, Pointer, PointerTo, multiply_add
 
 # Where the polynomials are evaluated, beside infinity. Opposite points share arithmetic, and these six round about
 # three times better than the usual 0, 1 and 2. Eight would round too badly for float32.
@@ -51,7 +51,7 @@ class Transform:
 
     # LLVM merges the arithmetic that these two spell alike for opposite points.
 
-    def spread(self, inputs: Sequence[Expr]) -> list[Expr]:
+    def transform_input(self, inputs: Sequence[Expr]) -> list[Expr]:
         """`of_inputs @ inputs`, each as its even terms plus its odd ones."""
 
         def monic(row: Array, first: int) -> list[tuple[float, Expr]]:
@@ -60,7 +60,7 @@ class Transform:
 
         return [_sum(monic(row, 0) + monic(row, 1)) for row in self.of_inputs]
 
-    def gather(self, sums: Sequence[Expr]) -> list[Expr]:
+    def transform_output(self, sums: Sequence[Expr]) -> list[Expr]:
         """`of_sums @ sums`, from the sums and differences of opposite points."""
 
         def result(row: Array) -> Expr:
@@ -69,6 +69,26 @@ class Transform:
 
         odd = range(1, self.points - 1, 2)
         return [result(row) for row in self.of_sums]
+
+
+def output_transform_function(module: Module, transforms: tuple[Transform, Transform], columns: int) -> Function:
+    """`transform(sums, square)`: from (points, columns), which it overwrites, to (a patch's results, columns)."""
+    (down, across), lanes = transforms, module.target.lanes()
+    line = across.points * columns
+
+    def transform(along: Transform, source: Pointer, result: Pointer, stride: int) -> None:
+        values = along.transform_output([(source + n * stride).load(lanes) for n in range(along.points)])
+        for n, value in enumerate(values):
+            (result + n * stride).store(value)
+
+    def write(k: Kernel, sums: Pointer, square: Pointer) -> None:
+        for offset in range(0, line if down.points > 1 else 0, lanes):
+            transform(down, sums + offset, sums + offset, line)
+        with k.loop(down.outputs) as y:
+            for offset in range(0, columns, lanes):
+                transform(across, sums + (y * line + offset), square + (y * across.outputs * columns + offset), columns)
+
+    return module.function("output_transform", [PointerTo(FLOAT32)] * 2, write, key=(columns, transforms))
 
 
 def _sum(terms: list[tuple[float, Expr]]) -> Expr:

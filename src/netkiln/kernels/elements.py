@@ -1,12 +1,13 @@
 """Kernels that evaluate a formula for each element."""
 
+import operator
 from dataclasses import dataclass
 
-from netkiln.base.dtypes import UINT64, DType
+from netkiln.base.dtypes import INT64, UINT64, DType
 from netkiln.formats.abi import Context
 from netkiln.ir import Size, dim
-from netkiln.kernels.evaluate import evaluate
-from netkiln.kernels.formula import Formula, Store
+from netkiln.kernels.evaluate import SCALAR, Lanes, evaluate
+from netkiln.kernels.formula import Formula, Index, Store
 from netkiln.kernels.launch import Launch
 from netkiln.kernels.loops import (
     Grid,
@@ -18,7 +19,7 @@ from netkiln.kernels.loops import (
     nested_loops,
 )
 from netkiln.kernels.transpose import Transpose
-from netkiln.lang import Kernel, Target
+from netkiln.lang import Kernel, Target, lesser_of
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,42 @@ class Scatter:
     def emit(self, k: Kernel, launch: Launch) -> None:
         with nested_loops(k, self.indices[:-1]):
             for_each_vector(k, self.indices[-1], self.lanes, lambda lanes: evaluate(k, launch, self.formula, lanes))
+
+
+@dataclass(frozen=True)
+class Compact:
+    """Stream compaction: hands `finish` the position of each true element of `source`, in order."""
+
+    along: Index
+    rank: Index  # the index of the results
+    source: Formula
+    finish: Formula
+    units = 1
+    scratch_bytes = 0
+
+    @property
+    def work(self) -> Size:
+        return self.along.extent * self.source.cost
+
+    def emit(self, k: Kernel, launch: Launch) -> None:
+        lanes, found = k.target.lanes(), k.variable(0)
+        positions = k.stack(INT64, lanes)
+
+        def compact(vector: Lanes) -> None:
+            flags = evaluate(k, launch, self.source, vector)
+            flags = flags if vector.mask is None else flags & vector.mask
+            with k.when(flags.fold_lanes(operator.or_)):
+                count = k.constant(0)
+                for lane in range(lanes):  # without a branch, which could not be predicted
+                    positions[count] = k.symbols[self.along] + lane
+                    count += flags.lane(lane).to(INT64)
+                # The bound matters only if the caller changes an input during the call.
+                with k.loop(lesser_of(count, k.size(self.rank.extent) - found.value)) as number:
+                    k.symbols[self.rank] = found.value + number
+                    evaluate(k, launch, self.finish, SCALAR, positions[number])
+                found.value += count
+
+        for_each_vector(k, self.along, lanes, compact)
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from netkiln.kernels.formula import Index
 from netkiln.lang import Expr, Function, Kernel, Module, Pointer, PointerTo
 
 THREADS = Symbol("threads", 1, MAX_THREADS)
+BAND = Symbol("band")  # which it is, for kernels that take a picture a band at a time
 
 # Waking another thread pays only for this much work, counted in operations on one element.
 _WORK_PER_TASK = 40_000

@@ -176,7 +176,8 @@ class _Unit:
         sizes = count_of(self.product.taps), self.product.run
         for count in self._row_counts():
             with k.when(self.rows.equals(count)):
-                if count == 1 and not self.product.taps:
+                # That function sums in another order, and in a chain the thread count decides which rows are alone.
+                if count == 1 and not self.product.taps and self.turn is not None:
                     row = k.pointer(table[0], tile.factors.left)
                     k.call(lone_row_product(k.module, tile), row, panel, sums, k.size(self.product.run))
                 else:

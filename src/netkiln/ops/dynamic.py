@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 
+import numpy as np
+
 from netkiln.base import dtypes
-from netkiln.base.dtypes import INT64, UINT64
+from netkiln.base.dtypes import BOOL, INT64, UINT64
 from netkiln.base.errors import ModelError
 from netkiln.base.limits import MAX_SIZE
 from netkiln.ir import Needs, Size, Symbol, TensorType, Value, dim
@@ -13,10 +15,10 @@ from netkiln.ir.node import current_origin
 from netkiln.ir.types import format_shape
 from netkiln.ops.core import Primitive, SizeLike, as_shape, as_sizes, constant, make_node
 from netkiln.ops.core import sizes as size_tensor
-from netkiln.ops.elementwise import cast, where
-from netkiln.ops.indexing import iota, scatter, take
-from netkiln.ops.movement import CONCAT, RESHAPE, full, narrow, reshape
-from netkiln.ops.reduction import cumulative, reduce_sum
+from netkiln.ops.elementwise import cast
+from netkiln.ops.indexing import iota, take
+from netkiln.ops.movement import CONCAT, RESHAPE, reshape
+from netkiln.ops.reduction import reduce_sum
 
 
 def _read_type(needs: Needs, x: TensorType, binds: tuple[Symbol, ...]) -> tuple[TensorType, ...]:
@@ -72,13 +74,21 @@ def known_entries(x: Value) -> list[Size | None]:
     return entries
 
 
+# `count` must be how many of the flags are true.
+TRUE_POSITIONS = Primitive(
+    "true_positions",
+    lambda needs, flags, count: TensorType(INT64, (count,)),
+    lambda flags, count: np.flatnonzero(flags).astype(INT64),
+)
+
+
 def flat_nonzero(mask: Value) -> Value:
     """The flat positions of the true elements of `mask`, in order."""
     flags = reshape(mask, [mask.size])
-    ones = cast(flags, INT64)
-    (count,) = read_sizes(reduce_sum(ones))
-    slots = where(flags, cumulative(ones, "add", 0) - 1, count)  # the false ones share a spare slot
-    return narrow(scatter(full([count + 1], 0, INT64), [slots], iota(mask.size)), 0, 0, count)
+    if flags.dtype != BOOL:
+        raise ModelError(f"a mask must be bool, not {flags.dtype}")
+    (count,) = read_sizes(reduce_sum(cast(flags, INT64)))
+    return TRUE_POSITIONS(flags, count=count)
 
 
 def _checked_type(needs: Needs, x: TensorType, requirements: list[object]) -> TensorType:

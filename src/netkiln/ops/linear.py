@@ -18,6 +18,8 @@ from netkiln.ops.core import Primitive, SizeLike, as_shape, as_value, same_dtype
 from netkiln.ops.movement import PAD, Pads, expand_dims, move_axis, squeeze, transpose
 from netkiln.ops.reduction import identity_of
 
+_FINEST_FRACTION = 256  # of a 5 by 5 binomial filter
+
 
 def _number_dtype(*types: TensorType) -> DType:
     if same_dtype(*types) == BOOL:
@@ -159,3 +161,14 @@ POOL = Primitive("pool", _pool_type, _pool)
 def pool(x: Value, combine: Literal["add", "maximum"], window: Window) -> Value:
     """Combines each window of `x` (batch, channels, *spatial). Padding takes no part."""
     return move_axis(POOL(move_axis(x, 1, -1), combine=combine, window=window), -1, 1)
+
+
+def has_exact_filter(weights: Array) -> bool:
+    """Whether some filter of a `CONV` is whole numbers or simple fractions, as those that count or blur are.
+
+    Its sums of whole numbers are exact, which users rely on. So no rewrite may round its weights.
+    """
+    filters = weights.reshape(-1, weights.shape[-1]) if weights.size else np.zeros((0, 0))
+    with np.errstate(all="ignore"):
+        is_exact = (np.rint(filters * _FINEST_FRACTION) == filters * _FINEST_FRACTION).all(0)
+    return bool((is_exact & filters.any(0)).any())

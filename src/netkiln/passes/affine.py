@@ -7,7 +7,7 @@ from netkiln.ir import Node, Value
 from netkiln.ir.rewrite import Replacement, Rewriter
 from netkiln.ops.core import as_array
 from netkiln.ops.elementwise import add, multiply, subtract
-from netkiln.ops.linear import CONV, MATMUL
+from netkiln.ops.linear import CONV, MATMUL, has_exact_filter
 from netkiln.ops.movement import reshape
 from netkiln.passes.matching import split_constant
 
@@ -17,8 +17,10 @@ def fold_into_weights(node: Node, rewriter: Rewriter) -> Replacement:
         return None
 
     def is_layer(value: Value) -> bool:
-        has_weights = value.op in (CONV, MATMUL) and as_array(value.node.inputs[1]) is not None
-        return has_weights and not rewriter.is_shared(value)
+        weights = as_array(value.node.inputs[1]) if value.op in (CONV, MATMUL) else None
+        if weights is None or rewriter.is_shared(value):
+            return False
+        return value.op is MATMUL or not has_exact_filter(weights)
 
     parts = _per_output(node.output)
     if parts is None or (node.op is subtract and parts[0] is not node.inputs[0]):
