@@ -99,7 +99,11 @@ class Context:
             if array is not None:
                 self._buffers[_STRIDE * position + _DATA] = address_of(array)
         for position, nbytes in enumerate(self._expected_bytes):
-            self._install(self._first_output + position, self._output_pools[position].take(nbytes))
+            try:
+                memory = self._output_pools[position].take(nbytes)
+            except OSError:  # this call may need far less, and will ask
+                memory = np.empty(0, np.uint8)
+            self._install(self._first_output + position, memory)
 
     def take_outputs(self) -> dict[str, Array]:
         results = {}
