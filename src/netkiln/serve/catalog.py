@@ -11,15 +11,18 @@ from netkiln.serve.messages import ServeError, Status
 from netkiln.serve.repository import check_name, find_models
 from netkiln.serve.served import ServedModel
 
+UNLOAD_SECONDS = 3.0  # that an unloaded model has for its requests. A Python model has as long as it takes
+
 
 class Catalog:
-    def __init__(self, repositories: Sequence[Path]) -> None:
+    def __init__(self, repositories: Sequence[Path], exit_timeout_seconds: float) -> None:
         self.serving: dict[str, dict[int, ServedModel]] = {}  # in order of version
         self.retiring: list[ServedModel] = []
         self.reasons: dict[str, str] = {}  # why a model that was tried is not loaded
         self.failed_at_start: set[str] = set()  # and not loaded since
         self.is_closing = False
         self._repositories, self._deadline = repositories, math.inf
+        self._unload_seconds = min(UNLOAD_SECONDS, exit_timeout_seconds)
         self._tasks: set[asyncio.Task[None]] = set()
 
     def find(self, name: str, version: str = "") -> ServedModel:
@@ -76,6 +79,9 @@ class Catalog:
                 notify()
             self.retiring.append(model)
             self.in_background(self._retire(model))
+        for model in self.retiring:
+            if not versions and model.name == name and model.config.backend != "python":
+                model.deadline = min(model.deadline, time.monotonic() + self._unload_seconds)
 
     def in_background(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         """`close` waits for it."""

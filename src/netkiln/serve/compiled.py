@@ -12,15 +12,23 @@ from netkiln.api.model import Model
 from netkiln.api.model import load as load_kiln
 from netkiln.base import cpu
 from netkiln.base.dtypes import Array
-from netkiln.base.errors import Error, InputError
+from netkiln.base.errors import CancelledError, Error, InputError
+from netkiln.base.pages import release_free_memory
 from netkiln.formats.kiln import is_kiln
+from netkiln.runtime.cancellation import Cancellation
 from netkiln.serve.backend import Instance, Setup
 from netkiln.serve.compiled_config import configure
 from netkiln.serve.messages import Request, Response, ServeError, Status
 
+_TIDY_SECONDS = 0.25
+_tidying: asyncio.TimerHandle | None = None
+
 
 async def load(setup: Setup) -> list[Instance]:
-    model = await asyncio.to_thread(_open, setup)
+    try:
+        model = await asyncio.to_thread(_open, setup)
+    finally:
+        _tidy_soon(asyncio.get_running_loop())
     configure(setup, model)
     return [_Runner(model) for _ in range(setup.instance_count)]
 
@@ -40,6 +48,35 @@ def _open(setup: Setup) -> Model:
     return compile(setup.file, threads=threads)
 
 
+def _tidy_soon(loop: asyncio.AbstractEventLoop) -> None:
+    """Gives back what a load, or a model that has gone, leaves behind. Many at once share one tidying."""
+    global _tidying
+    if _tidying:
+        _tidying.cancel()
+    _tidying = loop.call_later(_TIDY_SECONDS, release_free_memory)
+
+
+class _Batch:
+    """Requests that are lined up or running. A run is cancelled once no client waits for it."""
+
+    def __init__(self, requests: list[Request]) -> None:
+        self.requests = requests
+        self._run: tuple[list[Request], Cancellation] | None = None
+        for request in requests:
+            request.on_cancel = self._cancel_if_unwanted
+
+    def begin(self, requests: list[Request]) -> Cancellation:
+        """For a run on behalf of these. Those that only fill gaps between sequences have no client."""
+        cancellation = Cancellation()
+        self._run = [each for each in requests if each.sequence_id] or requests, cancellation
+        self._cancel_if_unwanted()
+        return cancellation
+
+    def _cancel_if_unwanted(self) -> None:
+        if (run := self._run) and all(request.is_cancelled for request in run[0]):
+            run[1].cancel()
+
+
 class _Runner:
     """An instance is a thread. The compiled code releases the GIL, and all instances share it and its weights."""
 
@@ -54,39 +91,51 @@ class _Runner:
         def deliver(responses: list[Response], nanoseconds: int) -> None:
             done(nanoseconds)
             for request, response in zip(batch, responses, strict=True):
+                request.on_cancel = None
                 request.respond(response)
 
-        def work() -> None:
+        def work(watched: _Batch) -> None:
             start = time.monotonic_ns()
             # One request's bad data must not fail the others, so a batch that fails runs again, singly.
-            responses = (self._run_together(batch) if len(batch) > 1 else None) or list(map(self._run_alone, batch))
+            responses = self._run_together(watched) if len(batch) > 1 else None
+            responses = responses or [self._run_alone(request, watched.begin([request])) for request in batch]
             self._loop.call_soon_threadsafe(deliver, responses, time.monotonic_ns() - start)
 
-        self._thread.submit(work)
+        self._thread.submit(work, _Batch(batch))
 
     async def stop(self) -> None:
+        self._thread.submit(self._let_go)
         self._thread.shutdown(wait=False)
 
-    def _run(self, inputs: dict[str, Array]) -> dict[str, Array]:
-        return self._model.run({name: array for name, array in inputs.items() if name in self._names})
+    def _let_go(self) -> None:
+        """After the last run. Whatever still refers to this instance must not keep the weights."""
+        del self._model
+        self._loop.call_soon_threadsafe(_tidy_soon, self._loop)
 
-    def _run_alone(self, request: Request) -> Response:
-        if request.is_cancelled:
-            return Response(error=ServeError("the request was cancelled", Status.CANCELLED))
+    def _run(self, inputs: dict[str, Array], cancellation: Cancellation) -> dict[str, Array]:
+        if cancellation.is_cancelled:  # finding the code may take a compile
+            raise CancelledError
+        own = {name: array for name, array in inputs.items() if name in self._names}
+        return self._model._compiled_for(own).executable.run(own, cancellation=cancellation)
+
+    def _run_alone(self, request: Request, cancellation: Cancellation) -> Response:
         try:
-            outputs = self._run(request.inputs)
+            outputs = self._run(request.inputs, cancellation)
             return Response({name: outputs[name] for name in request.outputs})
+        except CancelledError:
+            return Response(error=ServeError("the request was cancelled", Status.CANCELLED))
         except Exception as error:
             if not isinstance(error, Error):
                 logging.getLogger("netkiln.serve").exception("model '%s' failed", request.model)
             status = Status.INVALID_ARG if isinstance(error, InputError) else Status.INTERNAL
             return Response(error=ServeError(str(error) or repr(error), status))
 
-    def _run_together(self, batch: list[Request]) -> list[Response] | None:
+    def _run_together(self, watched: _Batch) -> list[Response] | None:
+        batch = watched.requests
         ends = np.cumsum([request.batch_size for request in batch])
         try:
             joined = {name: np.concatenate([each.inputs[name] for each in batch]) for name in batch[0].inputs}
-            outputs = self._run(joined)
+            outputs = self._run(joined, watched.begin(batch))
             wanted = {name for request in batch for name in request.outputs}
             if any(outputs[name].shape[:1] != (ends[-1],) for name in wanted):
                 return None

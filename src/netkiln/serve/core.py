@@ -32,7 +32,7 @@ class Core:
     def __init__(self, options: Options) -> None:
         self.options = options
         self.custom_metrics = CustomMetrics()
-        self.catalog = Catalog(options.repositories)
+        self.catalog = Catalog(options.repositories, options.exit_timeout_seconds)
         self.control = Control(self)
         self._waits: Counter[tuple[str, str]] = Counter()  # which models are waiting for which
         self._bytes_free = self._byte_budget = min(2**31, cpu.memory_bytes() // 4)

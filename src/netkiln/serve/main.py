@@ -9,13 +9,16 @@ import os
 import signal
 import socket
 import ssl
+import threading
 from contextlib import ExitStack, suppress
+from typing import NoReturn, TypeAlias
 
 import uvloop
 
 from netkiln.base.errors import FileError, InputError, ModelError
 from netkiln.base.files import discard_drafts
 from netkiln.serve.core import Core, Options
+from netkiln.serve.descriptors import connection_limits, raise_file_limit
 from netkiln.serve.grpc.listener import Listener as GrpcListener
 from netkiln.serve.http.app import App
 from netkiln.serve.http.listener import Listener as HttpListener
@@ -25,12 +28,17 @@ from netkiln.serve.settings import Endpoint, Settings, Tls
 
 log = logging.getLogger("netkiln.serve")
 
+Listeners: TypeAlias = dict[tuple[str, str], HttpListener | GrpcListener]  # by name and address
+
 _YOUNG_OBJECTS = 10_000  # above what the requests in progress hold, so that few live to be collected again
+_FINALIZE_SECONDS = 5.0  # after --exit-timeout-secs, for models to finalize and the last replies to go out
+_LEAVE_SECONDS = 1.0  # for Python to end, when all that is done
 
 
 def run(options: Options, settings: Settings) -> None:
     gc.freeze()  # spares each full collection the imports. Models come later, so that unloading can free them
     gc.set_threshold(_YOUNG_OBJECTS)
+    raise_file_limit()
     uvloop.run(_serve(options, settings))
 
 
@@ -41,7 +49,7 @@ async def _serve(options: Options, settings: Settings) -> None:
         listeners = _listeners(core, settings, options.exit_timeout_seconds, sockets)
         started: list[HttpListener | GrpcListener] = []
         working = asyncio.create_task(_work(core, settings, listeners, started))
-        _cancel_on_signal(working)
+        _cancel_on_signal(working, options.exit_timeout_seconds + _FINALIZE_SECONDS)
         try:
             with suppress(asyncio.CancelledError):
                 await working
@@ -50,32 +58,34 @@ async def _serve(options: Options, settings: Settings) -> None:
             await core.stop()
             await asyncio.gather(*(listener.stop() for listener in started))
     if not started:  # a model may still be compiling, on a thread that cannot be cancelled
-        discard_drafts()
-        os._exit(0)
+        _exit_now()
+    _exit_after(_LEAVE_SECONDS)
 
 
 async def _work(
     core: Core,
     settings: Settings,
-    listeners: dict[str, HttpListener | GrpcListener],
+    listeners: Listeners,
     started: list[HttpListener | GrpcListener],
 ) -> None:
     await core.start()
     if core.failures and settings.exit_on_error:
         raise ModelError(f"--exit-on-error is set, and these models did not load: {', '.join(core.failures)}")
-    for listener in listeners.values():
-        await listener.start()
+    limits = connection_limits([name for name, _ in listeners])
+    for (name, _), listener in listeners.items():
+        await listener.start(limits[name])
         started.append(listener)
-    log.info("listening for %s", ", ".join(listeners))
+    log.info("listening for %s", ", ".join(f"{name} on {address}" for name, address in listeners))
     await asyncio.Event().wait()
 
 
-def _cancel_on_signal(task: asyncio.Task[None]) -> None:
+def _cancel_on_signal(task: asyncio.Task[None], exit_seconds: float) -> None:
     """A second signal ends the process at once."""
     endings = (signal.SIGINT, signal.SIGTERM)
 
     def stop() -> None:
         task.cancel()
+        _exit_after(exit_seconds)
         for ending in endings:
             signal.signal(ending, signal.SIG_DFL)
 
@@ -83,11 +93,21 @@ def _cancel_on_signal(task: asyncio.Task[None]) -> None:
         asyncio.get_running_loop().add_signal_handler(ending, stop)
 
 
-def _listeners(
-    core: Core, settings: Settings, grace_seconds: float, sockets: ExitStack
-) -> dict[str, HttpListener | GrpcListener]:
-    """By what each is and where, in words."""
-    listeners: dict[str, HttpListener | GrpcListener] = {}
+def _exit_after(seconds: float) -> None:
+    """Python would wait for threads that nothing can stop: a compile, or the run of a `.kiln` from release 1."""
+    timer = threading.Timer(seconds, _exit_now)
+    timer.daemon = True
+    timer.start()
+
+
+def _exit_now() -> NoReturn:
+    """The models' processes end when the server has."""
+    discard_drafts()
+    os._exit(0)
+
+
+def _listeners(core: Core, settings: Settings, grace_seconds: float, sockets: ExitStack) -> Listeners:
+    listeners: Listeners = {}
     taken = set()
     for name, endpoint in {"HTTP": settings.http, "gRPC": settings.grpc, "metrics": settings.metrics}.items():
         if endpoint is None:
@@ -101,7 +121,7 @@ def _listeners(
         taken.add(port)
         if settings.token is None and name != "metrics" and not ipaddress.ip_address(host).is_loopback:
             log.warning("anyone who can reach %s may use %s; --token-file requires a token", host, name)
-        place = f"{name} on {f'[{host}]' if ':' in host else host}:{port}"
+        place = name, f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
         if name == "gRPC":
             listeners[place] = GrpcListener(core, settings, bound, endpoint.tls, grace_seconds)
         else:

@@ -184,6 +184,8 @@ class SequenceScheduler(Scheduler):
                     if state.output_name not in outputs:
                         del response.outputs[state.output_name]
             respond(response)
+            if response.error and response.error.status is Status.CANCELLED:  # the state lacks this request
+                self._abort(sequence, "the sequence was cancelled", Status.CANCELLED)
             if response.final:
                 self._finish(sequence)
 

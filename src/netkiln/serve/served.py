@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -42,6 +43,7 @@ class ServedModel:
         self.scheduler = kind(config, instances, statistics)
         self.keeps: object = None  # what must live as long as this does, such as a folder of uploaded files
         self.on_retire: list[Callable[[], None]] = []  # called at the moment it stops taking new requests
+        self.deadline = math.inf  # for its requests, once it has been unloaded
         self._version_text = str(version)
         self._open: dict[Request, Callable[[Response], None]] = {}
         self._order = _InOrder() if config.dynamic_batching.preserve_ordering else None
@@ -109,9 +111,12 @@ class ServedModel:
     async def retire(self, may_wait: Callable[[], bool], for_sequences: Callable[[], bool]) -> None:
         """Finishes the accepted requests, and any open sequences if asked to, then stops the instances."""
         while may_wait() and (self.is_busy or (for_sequences() and self.scheduler.has_sequence())):
+            if time.monotonic() > self.deadline:
+                break
             await asyncio.sleep(_POLL_SECONDS)
+        problem = f"model '{self.name}' was unloaded or stopped before it could answer"
         for request in list(self._open):
-            request.respond(Response(error=ServeError("the server stopped before it could answer", Status.UNAVAILABLE)))
+            request.respond(Response(error=ServeError(problem, Status.UNAVAILABLE)))
             request.cancel()
         await asyncio.gather(*(instance.stop() for instance in self.instances))
 

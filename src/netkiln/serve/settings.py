@@ -34,5 +34,5 @@ class Settings:
 
     @property
     def max_held_bytes(self) -> int:
-        """What the requests in progress over HTTP may hold together, and what one gRPC stream may leave unread."""
+        """What the requests in progress over HTTP may hold together, and so may each transport's unread replies."""
         return 4 * max(self.max_body_bytes, MAX_BODY_BYTES)

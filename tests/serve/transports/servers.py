@@ -3,6 +3,7 @@
 import http.client
 import json
 import re
+import ssl
 import subprocess
 import sys
 import time
@@ -29,6 +30,7 @@ def x_to_y(datatype, dims, more=""):
     return port("input", "x", datatype, dims) + port("output", "y", datatype, dims, more)
 
 
+COUNT_TO_FLOATS = port("input", "x", "INT64", [1]) + port("output", "y", "FP32", [-1])
 # Each model's configuration, and what it does with a `request` whose first input is `x`.
 MODELS = {
     "echo": (
@@ -64,6 +66,14 @@ MODELS = {
     ),
 }
 MODELS["stuck"] = x_to_y("BYTES", [1]), MODELS["gate"][1]  # with a queue of the default size
+# Only for those who name them.
+RARE_MODELS = {
+    "blank": (COUNT_TO_FLOATS, "yield reply(y=np.broadcast_to(np.float32(0), x))"),
+    "relay": (
+        COUNT_TO_FLOATS,
+        "yield pb.InferenceRequest(model_name='fill', inputs=request.inputs(), requested_output_names=['y']).exec()",
+    ),
+}
 SOURCE = """
 import collections, os, pathlib, time
 import numpy as np
@@ -86,7 +96,7 @@ class TritonPythonModel:
 
 def write_repository(folder, *names):
     for name in names or MODELS:
-        config, code = MODELS[name]
+        config, code = (MODELS | RARE_MODELS)[name]
         (folder / name / "1").mkdir(parents=True)
         (folder / name / "config.pbtxt").write_text(config)
         (folder / name / "labels.txt").write_text("ash\nbirch\ncedar\n")
@@ -113,13 +123,24 @@ def message(model, x, id=""):
     return request
 
 
+def self_signed(folder, name):
+    certificate, key = folder / f"{name}.pem", folder / f"{name}.key"
+    making = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes"
+    making += f" -subj /CN={name} -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run([*making.split(), "-out", certificate, "-keyout", key], check=True, capture_output=True)
+    return certificate, key
+
+
 @dataclass
 class Server:
     process: subprocess.Popen
     log: Path
     addresses: dict[str, str]  # of HTTP, gRPC and metrics
+    trust: ssl.SSLContext | None = None
 
     def connect(self, endpoint="HTTP"):
+        if self.trust:
+            return http.client.HTTPSConnection(self.addresses[endpoint], timeout=120, context=self.trust)
         return http.client.HTTPConnection(self.addresses[endpoint], timeout=120)
 
     def call(self, method, path, body=None, headers=(), endpoint="HTTP"):
@@ -134,9 +155,9 @@ class Server:
 
 
 @contextmanager
-def serving(log, *arguments):
+def serving(log, *arguments, **options):
     command = [sys.executable, "-m", "netkiln", "serve", *ANY_PORTS, *map(str, arguments)]
-    with log.open("w") as output, subprocess.Popen(command, stderr=output) as process:
+    with log.open("w") as output, subprocess.Popen(command, stderr=output, **options) as process:
         try:
             wait_until(lambda: re.search("listening.*\n", log.read_text()) or process.poll() is not None)
             assert process.poll() is None, log.read_text()

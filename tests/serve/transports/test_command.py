@@ -18,7 +18,7 @@ from tritonclient.utils import InferenceServerException
 from netkiln.cli import main
 from netkiln.cli import serving as command
 from tests.frontends.onnx_models import parse
-from tests.serve.transports.servers import ANY_PORTS, json_request, serving, wait_until, write_repository
+from tests.serve.transports.servers import ANY_PORTS, json_request, self_signed, serving, wait_until, write_repository
 
 
 def refusal(monkeypatch, *arguments):
@@ -68,14 +68,6 @@ def test_exit_on_error(tmp_path):
     (tmp_path / "broken/1").mkdir(parents=True)
     (tmp_path / "broken/config.pbtxt").write_text("inputs {")
     assert "did not load: broken" in failure("--model-repository", tmp_path, "--exit-on-error=true")
-
-
-def self_signed(folder, name):
-    certificate, key = folder / f"{name}.pem", folder / f"{name}.key"
-    making = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes"
-    making += f" -subj /CN={name} -addext subjectAltName=IP:127.0.0.1"
-    subprocess.run([*making.split(), "-out", certificate, "-keyout", key], check=True, capture_output=True)
-    return certificate, key
 
 
 def test_mutual_tls_admits_only_the_authoritys_clients(tmp_path):

@@ -26,12 +26,27 @@ def core(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def channel(core):
-    bound, has_started, is_over = socket.create_server(("127.0.0.1", 0)), threading.Event(), threading.Event()
+def bound():
+    return socket.create_server(("127.0.0.1", 0))
+
+
+@pytest.fixture(scope="module")
+def server(core, bound):
+    return listener.Listener(core, Settings(None, None, None), bound, None, 1)
+
+
+@pytest.fixture
+def unread(server):
+    yield server._unread
+    wait_until(lambda: server._unread.held == 0)
+
+
+@pytest.fixture(scope="module")
+def channel(core, bound, server):
+    has_started, is_over = threading.Event(), threading.Event()
     address = f"127.0.0.1:{bound.getsockname()[1]}"
 
     async def serve():
-        server = listener.Listener(core, Settings(None, None, None), bound, None, 1)
         await core.start()
         await server.start()
         has_started.set()
@@ -42,7 +57,7 @@ def channel(core):
     thread = threading.Thread(target=uvloop.run, args=[serve()], daemon=True)
     thread.start()
     assert has_started.wait(120)
-    with grpc.insecure_channel(address) as opened:
+    with grpc.insecure_channel(address, [("grpc.http2.bdp_probe", 0)]) as opened:
         yield opened
     is_over.set()
     thread.join()
@@ -99,10 +114,22 @@ def test_slow_senders_do_not_hold_up_the_others(channel, stub, monkeypatch):
         assert stub.ModelInfer(SCORES, timeout=120).outputs
 
 
-def test_a_client_that_does_not_read_is_cut_off(core, stub, monkeypatch):
-    monkeypatch.setattr(Settings, "max_held_bytes", 2**20)
+def test_a_client_that_does_not_read_is_cut_off(core, stub, unread, monkeypatch):
+    monkeypatch.setattr(unread, "_limit", 2**20)
     statistics = core.catalog.find("zeros", "").statistics
     responses = stub.ModelStreamInfer(iter([message("zeros", np.full(80, 2**16, np.int32))]), timeout=120)
     wait_until(lambda: statistics.success.count + statistics.fail.count)
     with pytest.raises(grpc.RpcError, match="unread"):
         list(responses)
+
+
+def test_a_stalled_client_gives_way_when_its_room_is_needed(stub, unread, monkeypatch):
+    monkeypatch.setattr(unread, "_limit", 2**21)
+    monkeypatch.setattr(listener, "STALL_SECONDS", 0)
+    stalled = []
+    for _ in range(3):
+        stalled.append(stub.ModelStreamInfer(iter([message("zeros", np.int32([240_000]))]), timeout=120))
+        stalled[-1].initial_metadata()
+    for responses in stalled:
+        with pytest.raises(grpc.RpcError):
+            list(responses)

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable, Coroutine
 from functools import partial
+from time import monotonic
 from typing import Any
 
 import grpc
@@ -11,15 +12,18 @@ from grpc._cython import cygrpc
 
 from netkiln.base.errors import Error
 from netkiln.serve.grpc.errors import status_of
+from netkiln.serve.unread import UnreadReplies
 
 _OK = grpc.StatusCode.OK
 
 
 class Call:
-    def __init__(self, event: Any, open_calls: set["Call"]) -> None:
+    def __init__(self, event: Any, open_calls: set["Call"], unread: UnreadReplies) -> None:
         self._call, self._open_calls, self._has_sent_head = event.call, open_calls, False
         self.metadata: tuple[tuple[str, Any], ...] = event.invocation_metadata
         self.on_cancel: Callable[[], object] | None = None
+        self.unread = unread
+        self._sending_since: float | None = None
         open_calls.add(self)
         self._call.start_server_batch((cygrpc.ReceiveCloseOnServerOperation(0),), self._end)
 
@@ -33,13 +37,20 @@ class Call:
             self._call.start_server_batch((cygrpc.ReceiveMessageOperation(0),), partial(_deliver, then))
 
     def finish(self, data: bytes | None = None, code: grpc.StatusCode = _OK, details: str = "") -> None:
+        """Raises `ServeError`, and sends nothing, if too many replies are unread."""
         self.on_cancel = None
+        held = self.unread.hold(len(data)) if data and not self.is_over else 0
         operations = [] if data is None else [cygrpc.SendMessageOperation(data, 0)]
         operations.append(cygrpc.SendStatusFromServerOperation(None, code.value[0], details.encode(), 0))
-        self._send(operations, id)
+        self._send(operations, held)
+
+    def end_if_stalled(self, seconds: float) -> None:
+        """gRPC does not tell how much of a message has gone, only when all of it has."""
+        if self._call is not None and self._sending_since is not None and monotonic() - self._sending_since > seconds:
+            self._call.cancel(grpc.StatusCode.RESOURCE_EXHAUSTED.value[0], b"the client has left a reply unread")
 
     def fail(self, error: Exception) -> None:
-        if not isinstance(error, Error):
+        if not isinstance(error, Error | MemoryError):
             logging.getLogger("netkiln.serve").error("a call over gRPC met a fault in the server", exc_info=error)
         self.finish(None, *status_of(error))
 
@@ -61,15 +72,22 @@ class Call:
 
     async def write(self, data: bytes) -> None:
         future = asyncio.get_running_loop().create_future()
-        self._send([cygrpc.SendMessageOperation(data, 0)], lambda _: _settle(future, None))
+        self._send([cygrpc.SendMessageOperation(data, 0)], future=future)
         await future
 
-    def _send(self, operations: list[Any], then: Callable[[Any], object]) -> None:
+    def _send(self, operations: list[Any], held: int = 0, future: asyncio.Future[None] | None = None) -> None:
         if self._call is not None:
             if not self._has_sent_head:
                 self._has_sent_head = True
                 operations.insert(0, cygrpc.SendInitialMetadataOperation(None, 0))
-            self._call.start_server_batch(operations, then)
+            self._sending_since = monotonic()
+            self._call.start_server_batch(operations, partial(self._on_sent, held, future))
+
+    def _on_sent(self, held: int, future: asyncio.Future[None] | None, event: Any) -> None:
+        self._sending_since = None
+        self.unread.release(held)
+        if future is not None:
+            _settle(future, None)
 
     def _end(self, event: Any) -> None:
         """An end before `finish` counts as a cancellation, whether the client or gRPC itself chose it."""

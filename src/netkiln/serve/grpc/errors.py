@@ -3,6 +3,7 @@
 import grpc
 
 from netkiln.base.errors import Error
+from netkiln.serve.memory import describe_shortage
 from netkiln.serve.messages import ServeError, Status
 
 _CODES = {
@@ -27,6 +28,8 @@ class GrpcError(ServeError):
 
 
 def status_of(error: Exception) -> tuple[grpc.StatusCode, str]:
+    if isinstance(error, MemoryError):
+        return grpc.StatusCode.RESOURCE_EXHAUSTED, describe_shortage(error)
     if not isinstance(error, Error):
         return grpc.StatusCode.INTERNAL, f"a fault in the server, which its log describes: {type(error).__name__}"
     code = _CODES[error.status] if isinstance(error, ServeError) else grpc.StatusCode.INVALID_ARGUMENT

@@ -15,8 +15,10 @@ from netkiln.serve.grpc.errors import GrpcError
 from netkiln.serve.grpc.service import PROBES, Service
 from netkiln.serve.messages import ServeError, Status
 from netkiln.serve.settings import Settings, Tls
+from netkiln.serve.unread import UnreadReplies
 
 MAX_CALLS = 4096
+STALL_SECONDS = 60  # for a client to read a message, when others need the room that it takes
 _ROOM_FOR_PROBES = 256  # a server that fails them is restarted, however many requests it holds
 _MAX_UNSEEN_CALLS = 4 * MAX_CALLS  # past these grpcio cancels a call, with no reason given. Its default is 1,000
 _ACCEPTED_AT_ONCE = 64
@@ -29,11 +31,13 @@ class Listener:
         self._service = Service(core, settings)
         self._settings, self._socket, self._tls, self._grace_seconds = settings, bound, tls, grace_seconds
         self._calls: set[Call] = set()
+        self._unread = UnreadReplies(settings.max_held_bytes, on_full=self._end_stalled_calls)
         self._is_stopping = False
 
-    async def start(self) -> None:
+    async def start(self, max_connections: int = MAX_CALLS) -> None:
         options = {
             b"grpc.so_reuseport": 0,  # or a busy port would be shared in silence
+            b"grpc.max_allowed_incoming_connections": max_connections,
             b"grpc.max_receive_message_length": min(self._settings.max_body_bytes, 2**31 - 1),
             b"grpc.server.max_pending_requests": _MAX_UNSEEN_CALLS,
             b"grpc.server.max_pending_requests_hard_limit": _MAX_UNSEEN_CALLS,
@@ -67,6 +71,10 @@ class Listener:
         self._server.destroy()
         await self._completions.stop()
 
+    def _end_stalled_calls(self) -> None:
+        for call in self._calls:
+            call.end_if_stalled(STALL_SECONDS)
+
     def _ask_for_call(self) -> None:
         self._server.request_call(self._completions.queue, self._completions.queue, self._accept)
 
@@ -75,7 +83,7 @@ class Listener:
             self._ask_for_call()
         if not event.success:
             return
-        call, method = Call(event, self._calls), event.call_details.method.decode(errors="replace")
+        call, method = Call(event, self._calls, self._unread), event.call_details.method.decode(errors="replace")
         try:
             if self._is_stopping:
                 raise ServeError("the server is stopping", Status.UNAVAILABLE)

@@ -97,7 +97,7 @@ class Service:
             call.fail(error)
 
     async def _stream(self, call: Call) -> bytes | None:
-        stream = Stream(self._core, call, self._settings.max_held_bytes)
+        stream = Stream(self._core, call)
         self._streams.add(stream)
         try:
             await stream.run()

@@ -16,6 +16,7 @@ from netkiln.serve.core import Core
 from netkiln.serve.grpc.call import Call
 from netkiln.serve.grpc.errors import GrpcError
 from netkiln.serve.grpc.translation import parse, read_request, write_response
+from netkiln.serve.memory import describe_shortage
 from netkiln.serve.messages import Request, Response, ServeError, Status
 from netkiln.serve.protocol.classification import Classifier
 
@@ -40,6 +41,7 @@ class _Outgoing:
     data: bytes | None  # None if there is nothing to say
     error: ServeError | None
     is_final: bool
+    held: int = 0  # of the limit on unread replies
 
     @property
     def size(self) -> int:
@@ -47,8 +49,8 @@ class _Outgoing:
 
 
 class Stream:
-    def __init__(self, core: Core, call: Call, max_unsent_bytes: int) -> None:
-        self._core, self._call, self._max_unsent_bytes = core, call, max_unsent_bytes
+    def __init__(self, core: Core, call: Call) -> None:
+        self._core, self._call = core, call
         self._ends_on_error = dict(call.metadata).get("triton_grpc_error") == "true"
         self._running: set[_Exchange] = set()
         self._order: deque[_Exchange] = deque()  # those whose responses must keep their order
@@ -81,23 +83,28 @@ class Stream:
     async def _write(self) -> None:
         while self._unfinished or not self._reader.done():
             if self._is_over:
-                problem = f"the client has left more than {self._max_unsent_bytes} bytes of responses unread"
+                problem = "the stream was ended, since clients have left too many responses unread"
                 raise GrpcError(grpc.StatusCode.RESOURCE_EXHAUSTED, problem)
             if not self._outbox:
                 self._has_work.clear()
                 await self._has_work.wait()
                 continue
-            outgoing = self._outbox.popleft()
+            await self._write_one(self._outbox.popleft())
+        if self._reader.cancelled():
+            raise ServeError("the server is stopping", Status.UNAVAILABLE)
+        self._reader.result()
+
+    async def _write_one(self, outgoing: _Outgoing) -> None:
+        try:
             if outgoing.error and self._ends_on_error:
                 raise outgoing.error
             if outgoing.data is not None:
                 await self._call.write(outgoing.data)
-            self._unsent_bytes -= outgoing.size
-            self._unfinished -= outgoing.is_final
-            self._has_room.set()
-        if self._reader.cancelled():
-            raise ServeError("the server is stopping", Status.UNAVAILABLE)
-        self._reader.result()
+        finally:
+            self._call.unread.release(outgoing.held)
+        self._unsent_bytes -= outgoing.size
+        self._unfinished -= outgoing.is_final
+        self._has_room.set()
 
     def _accept(self, data: bytes) -> None:
         exchange = _Exchange(Request(""))
@@ -125,9 +132,15 @@ class Stream:
         if response.final:
             self._running.discard(exchange)
         outgoing = _outgoing(exchange, response)
-        if self._unsent_bytes > self._max_unsent_bytes:  # a model cannot be made to wait for its client
-            self._abandon()
-        elif exchange.is_decoupled:
+        try:
+            backlog = self._unsent_bytes if exchange.is_decoupled or not outgoing.error else 0
+            outgoing.held = self._call.unread.hold(outgoing.size, backlog)
+        except ServeError as error:
+            if exchange.is_decoupled:  # it cannot be made to wait for its client, and nothing bounds its responses
+                self._abandon()
+                return
+            outgoing = _outgoing(_Exchange(exchange.request), Response(error=error.with_traceback(None)))
+        if exchange.is_decoupled:
             self._outbox.append(outgoing)
         else:
             self._early[exchange] = outgoing
@@ -139,8 +152,10 @@ class Stream:
     def _abandon(self) -> None:
         self._is_over = True
         self._reader.cancel()
+        self._call.unread.release(sum(each.held for each in (*self._outbox, *self._early.values())))
         self._outbox.clear()
         self._early.clear()
+        self._has_work.set()
         while self._running:
             self._running.pop().request.cancel()
 
@@ -153,12 +168,15 @@ def _outgoing(exchange: _Exchange, response: Response) -> _Outgoing:
         if exchange.classify:
             response.outputs = exchange.classify(response.outputs)
         write_response(exchange.request, response, message.infer_response)
+        if response.error:
+            message.error_message = response.error.message.encode(errors="replace") or "the request failed"
+        message.infer_response.parameters["triton_final_response"].bool_param = response.final
+        return _Outgoing(message.SerializeToString(), response.error, response.final)
     except Exception as error:  # this runs inside the core, which must not see it
-        if not isinstance(error, ServeError):
+        if isinstance(error, MemoryError):
+            error = GrpcError(grpc.StatusCode.RESOURCE_EXHAUSTED, describe_shortage(error))
+        elif not isinstance(error, ServeError):
             log.exception("a response could not be written")
             error = ServeError(f"the response could not be written: {error}", Status.INTERNAL)
-        return _outgoing(_Exchange(exchange.request), Response(error=error, final=response.final))
-    if response.error:
-        message.error_message = response.error.message.encode(errors="replace") or "the request failed"
-    message.infer_response.parameters["triton_final_response"].bool_param = response.final
-    return _Outgoing(message.SerializeToString(), response.error, response.final)
+        # Its traceback would keep the outputs for as long as it is unread.
+        return _outgoing(_Exchange(exchange.request), Response(error=error.with_traceback(None), final=response.final))

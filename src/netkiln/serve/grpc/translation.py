@@ -6,11 +6,14 @@ from typing import Any
 from google.protobuf.message import DecodeError
 
 from netkiln.base.dtypes import Array
-from netkiln.serve.messages import Request, Response, ServeError, datatype_of, dtype_of
+from netkiln.serve.memory import require_memory, size_of
+from netkiln.serve.messages import Request, Response, ServeError, Status, datatype_of, dtype_of
 from netkiln.serve.protocol.parameters import as_count, refuse_shared_memory, set_parameters
 from netkiln.serve.protocol.tensors import brief, from_bytes, from_values, to_bytes
 
 MAX_TENSORS = 2**16  # an empty one takes two bytes of a message, and hundreds as a Python object
+MAX_REPLY_BYTES = 2**31 - 2**20  # protobuf's limit on a message, less room for the names and shapes
+_REPLY_COPIES = 5  # the message, protobuf's buffer as it doubles, the bytes that it gives, and gRPC's own
 
 _CONTENTS = {
     "BOOL": "bool_contents",
@@ -73,6 +76,10 @@ def read_request(message: Any) -> tuple[Request, dict[str, int]]:
 
 def write_response(request: Request, response: Response, message: Any) -> None:
     message.model_name, message.model_version, message.id = request.model, request.version, request.id
+    nbytes = sum(map(size_of, response.outputs.values()))
+    if nbytes > MAX_REPLY_BYTES:
+        raise ServeError(f"the outputs take {nbytes} bytes, and gRPC carries under 2 GiB; use HTTP", Status.INTERNAL)
+    require_memory(_REPLY_COPIES * nbytes)
     for name, array in response.outputs.items():
         message.outputs.add(name=name, datatype=datatype_of(array.dtype), shape=array.shape)
         message.raw_output_contents.append(to_bytes(array))

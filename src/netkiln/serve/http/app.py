@@ -4,16 +4,18 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeAlias
 
-from netkiln.serve.http.calls import Call, Handler, Reply, encoded_aside, refusal
+from netkiln.serve.http.calls import PIECE_BYTES, Call, Handler, Reply, encoded_aside, refusal
 from netkiln.serve.http.compression import decompress
 from netkiln.serve.http.errors import HttpError, too_large
 from netkiln.serve.messages import ServeError, Status
 from netkiln.serve.protocol import access
 from netkiln.serve.settings import Settings
+from netkiln.serve.unread import SMALL_BYTES, UnreadReplies
 
 Message: TypeAlias = dict[str, Any]
 Receive: TypeAlias = Callable[[], Awaitable[Message]]
-_OPEN_PATHS = ("/v2/health/live", "/v2/health/ready")  # probes seldom have a token
+Send: TypeAlias = Callable[[Message], Awaitable[None]]
+PROBE_PATHS = ("/v2/health/live", "/v2/health/ready")
 
 
 class App:
@@ -21,8 +23,9 @@ class App:
         """`route(method, path)` raises ServeError if there is no handler."""
         self._route, self._token, self._max_body = route, settings.token, settings.max_body_bytes
         self.room = settings.max_held_bytes  # what the bodies in progress leave of their budget
+        self.unread = UnreadReplies(settings.max_held_bytes)
 
-    async def __call__(self, scope: Message, receive: Receive, send: Callable[[Message], Awaitable[None]]) -> None:
+    async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             raise ValueError(f"this application serves HTTP, not {scope['type']}")  # how ASGI has one decline
         headers, held = dict(scope["headers"]), 0
@@ -31,18 +34,21 @@ class App:
             body = await self._receive_body(headers, receive)
             held = self._hold(len(body))
             reply = await _unless_hung_up(handler(Call(headers, body)), receive)
-            reply = await encoded_aside(reply, headers.get(b"accept-encoding", b""))
+            unread = self.unread.hold(len(reply.body))
         except Exception as error:
-            reply = refusal(error)
+            reply, unread = refusal(error), 0
         finally:
             self.room += held
-        length = (b"content-length", b"%d" % len(reply.body))
-        await send({"type": "http.response.start", "status": reply.code, "headers": [*reply.headers, length]})
-        await send({"type": "http.response.body", "body": reply.body})
+        body = b""  # it is no longer counted, and the client may be slow to read
+        try:
+            reply = await encoded_aside(reply, headers.get(b"accept-encoding", b""))
+            await send_reply(reply, send)
+        finally:
+            self.unread.release(unread)
 
     def admit(self, method: str, path: str, headers: dict[bytes, bytes]) -> Handler:
         """Raises ServeError if a request's head is reason enough to refuse it."""
-        token = None if path in _OPEN_PATHS else self._token
+        token = None if path in PROBE_PATHS else self._token  # probes seldom have one
         if token is not None and not access.is_authorised(headers.get(b"authorization", b""), token):
             raise HttpError(401, access.REFUSAL, (b"www-authenticate", b"Bearer"))
         handler = self._route(method, path)
@@ -75,6 +81,17 @@ class App:
             raise ServeError("the server holds as much request data as it may; try again later", Status.UNAVAILABLE)
         self.room -= size
         return size
+
+
+async def send_reply(reply: Reply, send: Send) -> None:
+    """`send` waits while the client is behind, so this returns only when little is left unread."""
+    length, body = (b"content-length", b"%d" % len(reply.body)), reply.body
+    await send({"type": "http.response.start", "status": reply.code, "headers": [*reply.headers, length]})
+    if len(body) > SMALL_BYTES:
+        for start in range(0, len(body), PIECE_BYTES):
+            await send({"type": "http.response.body", "body": body[start : start + PIECE_BYTES], "more_body": True})
+        body = b""
+    await send({"type": "http.response.body", "body": body})
 
 
 async def _unless_hung_up(handling: Awaitable[Reply], receive: Receive) -> Reply:

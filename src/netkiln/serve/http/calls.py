@@ -11,6 +11,7 @@ import orjson
 from netkiln.base.errors import Error
 from netkiln.serve.http.compression import compress, preferred_encoding
 from netkiln.serve.http.errors import HttpError, code_of
+from netkiln.serve.memory import describe_shortage, require_memory
 from netkiln.serve.messages import ServeError
 
 log = logging.getLogger("netkiln.serve")
@@ -18,6 +19,8 @@ log = logging.getLogger("netkiln.serve")
 Headers: TypeAlias = Sequence[tuple[bytes, bytes]]
 JSON: Headers = ((b"content-type", b"application/json"),)
 COMPRESSED_ASIDE = 2**18  # a reply of this many bytes is worth a thread
+PIECE_BYTES = 2**18  # a body goes out in these, so that what is unread stays where it is counted, even under TLS
+_COMPRESSION_COPIES = 2  # zlib's blocks, and their joining
 
 
 @dataclass(slots=True)
@@ -41,7 +44,11 @@ def encoded(reply: Reply, accept_encoding: bytes) -> Reply:
     encoding = preferred_encoding(accept_encoding)
     if encoding is None or reply.code != 200 or not reply.body:
         return reply
-    return Reply(compress(reply.body, encoding), [*reply.headers, (b"content-encoding", encoding)])
+    try:
+        require_memory(_COMPRESSION_COPIES * len(reply.body))
+        return Reply(compress(reply.body, encoding), [*reply.headers, (b"content-encoding", encoding)])
+    except MemoryError as error:
+        return refusal(error)
 
 
 async def encoded_aside(reply: Reply, accept_encoding: bytes) -> Reply:
@@ -56,6 +63,8 @@ def refusal(error: Exception) -> Reply:
         code, message = code_of(error), error.message
     elif isinstance(error, Error):
         code, message = 400, str(error)
+    elif isinstance(error, MemoryError):
+        code, message = 500, describe_shortage(error)
     else:
         log.error("a request over HTTP met a fault in the server", exc_info=error)
         code, message = 500, f"a fault in the server, which its log describes: {type(error).__name__}"

@@ -5,29 +5,40 @@ from typing import Any
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
-from netkiln.serve.http.app import App
-from netkiln.serve.http.calls import COMPRESSED_ASIDE, Reply, encoded, refusal
+from netkiln.serve.http.admission import Admission
+from netkiln.serve.http.app import PROBE_PATHS, App, Message, Receive, Send, send_reply
+from netkiln.serve.http.calls import COMPRESSED_ASIDE, PIECE_BYTES, Reply, encoded, refusal
 from netkiln.serve.http.shortcut import MAX_PLAIN_BYTES, PlainHead, head_of, plain_head
-from netkiln.serve.messages import Request
+from netkiln.serve.messages import Request, ServeError, Status
+from netkiln.serve.unread import SMALL_BYTES
 
 MAX_HEAD_BYTES = 2**16
-MAX_CONNECTIONS = 10_000
 IDLE_CHECKS = 10  # calls of `end_if_stalled` for which a client that owes nothing may stay silent
 _MAX_UNREAD_BYTES = 2 * MAX_PLAIN_BYTES  # enough for a head and a body
 
 
 class GuardedConnection(HttpToolsProtocol):
-    """Adds what uvicorn lacks: a limit on headers, and an end for stalled clients."""
+    """Adds what uvicorn lacks: a limit on headers, one on connections that spares probes, and an end for stalls."""
 
-    def __init__(self, *arguments: Any, **options: Any) -> None:
+    def __init__(self, *arguments: Any, admission: Admission, **options: Any) -> None:
         super().__init__(*arguments, **options)
+        self._admission, self._is_admitted = admission, False
         self._running: RequestResponseCycle | None = None  # `cycle` may be a later one, in a pipeline
         self._head_bytes = 0  # read since the body last grew or a message ended
         self._is_in_message = False
         self._silent_checks, self._unsent = -1, 0  # -1 if the client has been heard since the last check
 
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._is_admitted = self._admission.admit(transport)
+
+    def resume_writing(self) -> None:
+        self._silent_checks = -1
+        super().resume_writing()
+
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
+        self._admission.forget(self.transport)
         if self._running and not self._running.response_complete:
             self._running.disconnected = True
             self._running.message_event.set()
@@ -53,7 +64,15 @@ class GuardedConnection(HttpToolsProtocol):
 
     def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
         self._running = cycle
+        self._is_admitted = self._is_admitted or self._admission.admit(self.transport)
+        if not self._is_admitted:
+            cycle.keep_alive = False
+            app = app if cycle.scope["path"] in PROBE_PATHS else self._turn_away
         super()._start_asgi_task(cycle, app)
+
+    async def _turn_away(self, scope: Message, receive: Receive, send: Send) -> None:
+        problem = f"the server has its limit of {self._admission.limit} connections; try again later"
+        await send_reply(refusal(ServeError(problem, Status.UNAVAILABLE)), send)
 
     def timeout_keep_alive_handler(self) -> None:
         """`end_if_stalled` does this, for clients that uvicorn does not hear from too."""
@@ -86,12 +105,20 @@ class Connection(GuardedConnection):
         self._held = 0  # the size of the body that is being answered
         self._accept_encoding = b""
         self._request: Request | None = None
+        self._unwritten: memoryview | None = None  # the rest of a large reply
+        self._counted = 0  # what that reply has of the limit on unread ones
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
         self._unread = b""
         if self._request:
             self._request.cancel()
+        if self._unwritten is not None:
+            self._finish()
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        self.loop.call_soon(self._write_pieces)
 
     def data_received(self, data: bytes) -> None:
         self._silent_checks = -1
@@ -100,7 +127,7 @@ class Connection(GuardedConnection):
             self._keep(data)
             return
         is_uvicorns = self._is_in_message or (self.cycle is not None and not self.cycle.response_complete)
-        if is_uvicorns or self.flow.write_paused or len(self.connections) >= MAX_CONNECTIONS:
+        if is_uvicorns or self.flow.write_paused or not self._is_admitted:
             super().data_received(data)
             return
         head = self._head
@@ -137,6 +164,10 @@ class Connection(GuardedConnection):
             self.flow.pause_reading()
 
     def _reply(self, reply: Reply) -> None:
+        try:
+            self._counted = self._application.unread.hold(len(reply.body))
+        except ServeError as error:
+            reply = refusal(error)
         if not self._accept_encoding:
             self._send(reply)
         elif len(reply.body) < COMPRESSED_ASIDE:
@@ -146,14 +177,29 @@ class Connection(GuardedConnection):
             encoding.add_done_callback(lambda done: self._send(done.result()))
 
     def _send(self, reply: Reply) -> None:
-        self._application.room += self._held
-        self._held, self._request = 0, None
+        self._request = None
         if self.transport.is_closing():
-            return
-        if len(reply.body) < MAX_PLAIN_BYTES:
+            self._finish()
+        elif len(reply.body) <= SMALL_BYTES:
             self.transport.write(head_of(reply) + reply.body)
+            self._finish()
         else:
-            self.transport.writelines((head_of(reply), reply.body))
+            self.transport.write(head_of(reply))
+            self._unwritten = memoryview(reply.body)
+            self._write_pieces()
+
+    def _write_pieces(self) -> None:
+        while self._unwritten is not None and not self.flow.write_paused and not self.transport.is_closing():
+            piece, self._unwritten = self._unwritten[:PIECE_BYTES], self._unwritten[PIECE_BYTES:]
+            if piece:
+                self.transport.write(bytes(piece))  # a view would keep the whole body
+            else:
+                self._finish()
+
+    def _finish(self) -> None:
+        self._application.room += self._held
+        self._application.unread.release(self._counted)
+        self._held, self._counted, self._unwritten = 0, 0, None
         if self._unread:
             self.loop.call_soon(self._go_on)
 

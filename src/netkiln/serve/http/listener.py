@@ -5,11 +5,13 @@ import contextlib
 import socket
 import ssl
 from collections.abc import Iterator
+from functools import partial
 
 import uvicorn
 
+from netkiln.serve.http.admission import MAX_CONNECTIONS, Admission
 from netkiln.serve.http.app import App
-from netkiln.serve.http.connection import MAX_CONNECTIONS, Connection
+from netkiln.serve.http.connection import Connection
 from netkiln.serve.settings import Tls
 
 STALL_SECONDS = 60  # for a client that neither finishes its request nor reads its reply
@@ -18,9 +20,10 @@ STALL_SECONDS = 60  # for a client that neither finishes its request nor reads i
 class Listener(uvicorn.Server):
     def __init__(self, app: App, bound: socket.socket, tls: Tls | None, grace_seconds: float) -> None:
         authority = tls.client_authority if tls else None
+        self._admission = Admission()
         config = uvicorn.Config(
             app,
-            http=Connection,
+            http=partial(Connection, admission=self._admission),  # type: ignore[arg-type]
             ws="none",
             lifespan="off",
             interface="asgi3",
@@ -30,7 +33,6 @@ class Listener(uvicorn.Server):
             proxy_headers=False,
             server_header=False,
             date_header=False,
-            limit_concurrency=MAX_CONNECTIONS,
             timeout_graceful_shutdown=max(1, round(grace_seconds)),
             ssl_certfile=tls.certificate if tls else None,
             ssl_keyfile=tls.key if tls else None,
@@ -40,7 +42,8 @@ class Listener(uvicorn.Server):
         super().__init__(config)
         self._socket = bound
 
-    async def start(self) -> None:
+    async def start(self, max_connections: int = MAX_CONNECTIONS) -> None:
+        self._admission.limit = max_connections
         self._socket.listen(self.config.backlog)
         self._serving = asyncio.create_task(self.serve([self._socket]))
 

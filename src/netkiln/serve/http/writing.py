@@ -1,6 +1,7 @@
 """The body of an inference response."""
 
 import json
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -8,34 +9,82 @@ import orjson
 
 from netkiln.base.dtypes import Array
 from netkiln.serve.http.reading import Wishes
+from netkiln.serve.memory import require_memory, size_of
 from netkiln.serve.messages import Request, Response, ServeError, datatype_of
 from netkiln.serve.protocol.tensors import to_bytes
 
 _FEW_VALUES = 64  # up to here, a list is quicker to make than an array for orjson
+_AT_ONCE_BYTES = 2**18  # of outputs. More are written in pieces, since orjson crashes if it runs out of memory
+_PIECE_VALUES = 2**15
+_SAMPLE_VALUES = 2**10
+_PIECE_GROWTH = 32  # the most memory that writing a piece takes, for each of its bytes
+_COPIES = 2  # the pieces, and the body that joins them
 
 
 def write_response(request: Request, response: Response, wishes: Wishes) -> tuple[bytes, int | None]:
     """Returns the body and, if binary outputs follow the JSON, the JSON's length."""
     outputs: list[dict[str, Any]] = []
-    tails = []
+    tails: list[bytes] = []
+    json_bytes = 0
     for name, array in response.outputs.items():
-        datatype = datatype_of(array.dtype)
+        output: dict[str, Any] = {"name": name, "datatype": datatype_of(array.dtype), "shape": array.shape}
         if wishes.binary_by_output.get(name, wishes.binary):
+            require_memory(_COPIES * size_of(array) + sum(map(len, tails)))
             tails.append(to_bytes(array))
-            parameters = {"binary_data_size": len(tails[-1])}
-            outputs.append({"name": name, "datatype": datatype, "shape": array.shape, "parameters": parameters})
+            output["parameters"] = {"binary_data_size": len(tails[-1])}
         else:
-            outputs.append({"name": name, "datatype": datatype, "shape": array.shape, "data": _values(name, array)})
+            json_bytes += size_of(array)
+            output["data"] = _values(name, array) if json_bytes <= _AT_ONCE_BYTES else array
+        outputs.append(output)
     document: dict[str, Any] = {"model_name": request.model, "model_version": request.version}
     if request.id:
         document["id"] = request.id
     if response.parameters:
         document["parameters"] = response.parameters
-    document["outputs"] = outputs
+    if json_bytes <= _AT_ONCE_BYTES:
+        document["outputs"] = outputs
+        text = _dumps(document)
+        return (b"".join([text, *tails]), len(text)) if tails else (text, None)
+    pieces, length, tail_bytes = [], 0, sum(map(len, tails))
+    for piece in _document_in_pieces(document, outputs, response.outputs):
+        pieces.append(piece)
+        length += len(piece)
+        require_memory(length + tail_bytes)
+    return b"".join([*pieces, *tails]), length if tails else None
+
+
+def _document_in_pieces(
+    head: dict[str, Any], outputs: list[dict[str, Any]], arrays: dict[str, Array]
+) -> Iterator[bytes]:
+    yield _dumps(head)[:-1] + b',"outputs":['
+    for number, output in enumerate(outputs):
+        has_data = output.pop("data", None) is not None
+        yield (b"," if number else b"") + _dumps(output)[:-1]
+        if has_data:
+            yield b',"data":['
+            yield from _values_in_pieces(output["name"], arrays[output["name"]])
+            yield b"]"
+        yield b"}"
+    yield b"]}"
+
+
+def _values_in_pieces(name: str, array: Array) -> Iterator[bytes]:
+    def text_of(values: Array) -> bytes:
+        require_memory(_PIECE_GROWTH * size_of(values))
+        return _dumps(_values(name, values))[1:-1]
+
+    flat, step = array.ravel(), array.size // _SAMPLE_VALUES + 1
+    if not flat.dtype.hasobject:  # a sample lets what is hopeless fail before it has filled the memory
+        require_memory(_COPIES * step * len(text_of(flat[::step])))
+    for start in range(0, flat.size, _PIECE_VALUES):
+        yield (b"," if start else b"") + text_of(flat[start : start + _PIECE_VALUES])
+
+
+def _dumps(document: object) -> bytes:
     text = orjson.dumps(document, option=orjson.OPT_SERIALIZE_NUMPY)
     if b"null" in text:  # how orjson writes NaN and the infinities
-        text = json.dumps(document, separators=(",", ":"), default=np.ndarray.tolist).encode()
-    return (b"".join([text, *tails]), len(text)) if tails else (text, None)
+        return json.dumps(document, separators=(",", ":"), default=np.ndarray.tolist).encode()
+    return text
 
 
 def _values(name: str, array: Array) -> object:

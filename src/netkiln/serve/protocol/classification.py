@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from netkiln.base.dtypes import Array
+from netkiln.serve.memory import require_memory
 from netkiln.serve.messages import ServeError, datatype_of
 
 if TYPE_CHECKING:
     from netkiln.serve.core import Core
     from netkiln.serve.messages import Request
+
+_SORTING_BYTES = 32  # for each score: as a double, negated, its index, and the sort's own
+_CLASS_BYTES = 256  # for each class, as Python's objects
 
 
 class Classifier:
@@ -28,6 +33,8 @@ class Classifier:
         if array.dtype.kind in "bO":
             raise ServeError(f"output '{name}' is {datatype_of(array.dtype)}, and classification needs numbers")
         rows = array if self._is_batched else array[None]
+        scores = math.prod(rows.shape[1:])
+        require_memory(_SORTING_BYTES * scores + _CLASS_BYTES * len(rows) * min(self._counts[name], scores))
         classes = np.array([top_classes(row, self._counts[name], self._labels.get(name, [])) for row in rows], object)
         return classes if self._is_batched else classes[0, ...]
 

@@ -13,6 +13,7 @@ from functools import partial
 from netkiln.base.errors import Error, FileError
 from netkiln.serve.backend import Setup
 from netkiln.serve.config import as_json, merge_json
+from netkiln.serve.memory import describe_shortage
 from netkiln.serve.messages import Request, Response, ServeError, Status
 from netkiln.serve.python import wire
 from netkiln.serve.python.direct.grants import Reception
@@ -23,6 +24,7 @@ log = logging.getLogger("netkiln.serve")
 
 PIPELINE_DEPTH = 16
 FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 0.1, 4.0
+ABANDONED_CALL_SECONDS = 0.1  # between looks for calls that a model makes on behalf of clients who have gone
 STABLE_SECONDS = 5.0  # a process that lived this long is replaced without a pause
 
 Batch = tuple[list[Request], Callable[[int], None]]
@@ -42,6 +44,7 @@ class PythonInstance:
         self._refusal: ServeError | None = None
         self._restart: asyncio.Task[None] | None = None
         self._pause_seconds = self._up_since = 0.0
+        self._abandonment_check: asyncio.TimerHandle | None = None
 
     @property
     def reception(self) -> Reception:
@@ -104,6 +107,11 @@ class PythonInstance:
     def _send(self, batch: list[Request]) -> None:
         packed = []
         for request in batch:
+            try:
+                inputs = wire.pack_arrays(request.inputs)
+            except MemoryError as shortage:
+                request.respond(Response(error=ServeError(describe_shortage(shortage), Status.INTERNAL)))
+                continue
             key = self._free_keys.pop() if self._free_keys else len(self._open)
             if key >= MAX_OPEN_REQUESTS:
                 problem = f"model '{self._setup.name}' has {key} requests that it has not finished"
@@ -111,15 +119,35 @@ class PythonInstance:
                 continue
             self._open[key] = request
             self._process.flags.cancelled[key] = request.is_cancelled
-            request.on_cancel = partial(self._process.flags.cancelled.__setitem__, key, True)
+            request.on_cancel = partial(self._cancel, key)
             flags = request.sequence_start * wire.SEQUENCE_START + request.sequence_end * wire.SEQUENCE_END
-            inputs = wire.pack_arrays(request.inputs)
             details = request.parameters, request.sequence_id, flags, request.timeout_microseconds
             packed.append((key, request.callers, request.id, inputs, request.outputs, *details))
         if batch and batch[0].callers and len(self._batches) == 1:  # another model's process stands still meanwhile
             self._process.work.send_now((wire.EXECUTE, packed))
         else:
             self._process.work.send((wire.EXECUTE, packed))
+
+    def _cancel(self, key: int) -> None:
+        self._process.flags.cancelled[key] = True
+        if not self._abandonment_check:
+            self._check_abandonment_later()
+
+    def _check_abandonment_later(self) -> None:
+        loop = asyncio.get_running_loop()
+        self._abandonment_check = loop.call_later(ABANDONED_CALL_SECONDS, self._end_abandoned_calls)
+
+    def _end_abandoned_calls(self) -> None:
+        """A call does not say which request it serves, so the calls end when all that have begun are cancelled."""
+        self._abandonment_check = None
+        if not any(request.is_cancelled for request in self._open.values()):
+            return
+        self._check_abandonment_later()
+        running = self._process.flags.numbers[BATCHES_STARTED] - self._batches_finished
+        lined_up = {request for batch, _ in list(self._batches)[running:] for request in batch}
+        begun = [request for request in self._open.values() if request not in lined_up]
+        if begun and not self.is_busy and all(each.is_cancelled and not each.sequence_id for each in begun):
+            self._process.switchboard.cancel_calls()
 
     def _receive(self, replies: list[wire.Reply], batch_ns: int | None) -> None:
         for key, outputs, error, parameters, final in replies:
@@ -133,7 +161,10 @@ class PythonInstance:
             elif outputs is None:
                 response = Response(is_empty=True)
             else:
-                response = Response(wire.unpack_arrays(outputs), None, parameters or {}, final)
+                try:
+                    response = Response(wire.unpack_arrays(outputs), None, parameters or {}, final)
+                except MemoryError as shortage:
+                    response = Response(error=ServeError(describe_shortage(shortage), Status.INTERNAL), final=final)
             request.respond(response)
         if batch_ns is not None:
             self._batches_finished += 1

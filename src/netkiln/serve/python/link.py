@@ -57,11 +57,15 @@ class Link:
             return False
         except OSError:
             data = b""
+        try:
+            messages = self._decoder.feed(data)
+        except MemoryError:  # the rest of the stream has no meaning, so the process must be replaced
+            self._decoder, data = wire.Decoder(), b""
         if not data:
             self._release()
             self._on_hangup()
             return False
-        for message in self._decoder.feed(data):
+        for message in messages:
             self._on_message(message)
         return True
 

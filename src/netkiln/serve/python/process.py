@@ -52,7 +52,7 @@ class ModelProcess:
             )
         self.work = Link(work, self._receive, self._on_hangup)
         self.reception = Reception(self.work, callees_door, self.flags)
-        self._switchboard = Switchboard(setup.core, calls, callers_door, self.reception)
+        self.switchboard = Switchboard(setup.core, calls, callers_door, self.reception)
         # A hang-up would not do as the only sign: the model's own children may keep its sockets open.
         threading.Thread(target=self._watch, name=f"watch {setup.name}", daemon=True).start()
 
@@ -105,7 +105,7 @@ class ModelProcess:
     def _end(self, status: int) -> None:
         self._kill_group()  # whatever the model started
         self.work.close()
-        self._switchboard.close()
+        self.switchboard.close()
         self.reception.close()
         self._lifeline.close()
         cause = f"exited with status {status}" if status >= 0 else f"died of signal {-status}"

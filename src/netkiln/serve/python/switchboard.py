@@ -9,6 +9,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from netkiln.base.errors import Error
+from netkiln.serve.memory import describe_shortage
 from netkiln.serve.messages import Request, Response, ServeError, Status
 from netkiln.serve.python import wire
 from netkiln.serve.python.direct.grants import Reception
@@ -30,6 +31,12 @@ class Switchboard:
         self._door.close()
         for request in list(self._open.values()):
             request.cancel()
+
+    def cancel_calls(self) -> None:
+        """But for the steps of sequences, whose state needs every one."""
+        for request in list(self._open.values()):
+            if not request.sequence_id:
+                request.cancel()
 
     def _receive(self, message: wire.Message) -> None:
         kind, key, arguments = message
@@ -98,4 +105,7 @@ class Switchboard:
         if response.final:
             self._open.pop(key, None)
         error = response.error and (response.error.message, response.error.status.value)
-        self._link.send_now((key, wire.pack_arrays(response.outputs), error, response.parameters, response.final))
+        try:
+            self._link.send_now((key, wire.pack_arrays(response.outputs), error, response.parameters, response.final))
+        except MemoryError as shortage:
+            self._link.send_now((key, {}, (describe_shortage(shortage), Status.INTERNAL.value), {}, response.final))

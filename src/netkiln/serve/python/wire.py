@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from netkiln.base.dtypes import Array
+from netkiln.serve.memory import require_memory
 from netkiln.serve.messages import Parameters, datatype_of, dtype_of
 
 Message: TypeAlias = tuple[Any, ...]
@@ -41,6 +42,7 @@ UPDATE_METRIC = "update metric"  # not answered, nor is CANCEL
 SEQUENCE_START, SEQUENCE_END = 1, 2  # a request's flags
 READ_SIZE = 1 << 16  # below the size at which malloc maps fresh pages for each read
 
+_COPIES = 4  # of an array, on its way: two at each end
 _LENGTH = struct.Struct("<Q")
 
 
@@ -91,7 +93,10 @@ def as_bytes(element: object) -> bytes:
 
 def pack_array(array: Array) -> PackedArray:
     if array.dtype.kind in "OSU":
-        return "BYTES", array.shape, [as_bytes(element) for element in array.ravel().tolist()]
+        elements = [as_bytes(element) for element in array.ravel().tolist()]
+        require_memory(_COPIES * (array.nbytes + sum(map(len, elements))))
+        return "BYTES", array.shape, elements
+    require_memory(_COPIES * array.nbytes)
     return datatype_of(array.dtype), array.shape, array.tobytes()
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from netkiln.base.dtypes import Array
+from netkiln.serve.memory import ALWAYS_FITS
 from netkiln.serve.messages import dtype_of
 from netkiln.serve.python import wire
 from netkiln.serve.python.api import dlpack
@@ -82,7 +83,7 @@ def pack_tensors(tensors: list[Tensor]) -> wire.PackedArrays:
         if tensor._name in packed:
             raise TritonModelException(f"there are two tensors named '{tensor._name}'")
         array = tensor._array
-        datatype = _DATATYPES.get(array.dtype)
+        datatype = array.nbytes < ALWAYS_FITS and _DATATYPES.get(array.dtype)
         packed[tensor._name] = (datatype, array.shape, array.tobytes()) if datatype else wire.pack_array(array)
     return packed
 
