@@ -5,7 +5,21 @@ import math
 from netkiln.base import dtypes
 from netkiln.ir import Value
 from netkiln.ops.core import Axes, constant
-from netkiln.ops.elementwise import absolute, bitcast, cast, ceil, cos, equal, exp, floor, log, remainder, sqrt, where
+from netkiln.ops.elementwise import (
+    LIBM,
+    absolute,
+    bitcast,
+    cast,
+    ceil,
+    cos,
+    equal,
+    exp,
+    floor,
+    log,
+    remainder,
+    sqrt,
+    where,
+)
 from netkiln.ops.nn import widening
 from netkiln.ops.reduction import reduce_max, reduce_sum
 
@@ -25,6 +39,17 @@ def bits_of(x: Value) -> Value:
 
 def sign_bit(x: Value) -> Value:
     return bits_of(x) < 0
+
+
+def copy_sign(a: Value, b: Value) -> Value:
+    return where(sign_bit(b), -absolute(a), absolute(a))
+
+
+def atan2(y: Value, x: Value) -> Value:
+    up, across = absolute(y), absolute(x)
+    slope = where(equal(up, across), cast(up > 0, y.dtype), up / across)  # not 0 / 0, nor inf / inf
+    angle = LIBM["atan"](slope)
+    return copy_sign(where(sign_bit(x), math.pi - angle, angle), y)
 
 
 def sign(x: Value) -> Value:

@@ -12,7 +12,7 @@ from netkiln.frontends.aten.operators.arithmetic import apply
 from netkiln.frontends.aten.registry import aten_op
 from netkiln.ir import Value
 from netkiln.ops.elementwise import LIBM
-from netkiln.ops.numerics import bits_of, is_finite, sign, sign_bit, truncate
+from netkiln.ops.numerics import atan2, bits_of, copy_sign, is_finite, sign, truncate
 
 
 def register_unary(name: str, function: Callable[[Value], Value]) -> None:
@@ -53,17 +53,6 @@ _UNARY: dict[str, Callable[[Value], Value]] = {
 }
 
 
-def copy_sign(a: Value, b: Value) -> Value:
-    return ops.where(sign_bit(b), -ops.absolute(a), ops.absolute(a))
-
-
-def _atan2(y: Value, x: Value) -> Value:
-    up, across = ops.absolute(y), ops.absolute(x)
-    slope = ops.where(ops.equal(up, across), ops.cast(up > 0, y.dtype), up / across)  # not 0 / 0, nor inf / inf
-    angle = LIBM["atan"](slope)
-    return copy_sign(ops.where(sign_bit(x), math.pi - angle, angle), y)
-
-
 def _hypot(a: Value, b: Value) -> Value:
     a, b = ops.absolute(a), ops.absolute(b)
     larger, smaller = ops.maximum(a, b), ops.minimum(a, b)
@@ -82,7 +71,7 @@ def _times_logarithm(logarithm: Callable[[Value], Value]) -> Callable[[Value, Va
 
 
 _BINARY: dict[str, Callable[[Value, Value], Value]] = {
-    "atan2": _atan2,
+    "atan2": atan2,
     "copysign": copy_sign,
     "hypot": _hypot,
     "logaddexp": log_add_exp,

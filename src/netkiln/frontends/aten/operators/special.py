@@ -7,10 +7,11 @@ from netkiln import ops
 from netkiln.frontends.aten.arguments import require
 from netkiln.frontends.aten.dtypes import float_type
 from netkiln.frontends.aten.operators.arithmetic import apply
-from netkiln.frontends.aten.operators.functions import copy_sign, in_float64, register_binary, register_unary
+from netkiln.frontends.aten.operators.functions import in_float64, register_binary, register_unary
 from netkiln.frontends.aten.registry import aten_op
 from netkiln.ir import Value
 from netkiln.ops.elementwise import LIBM
+from netkiln.ops.numerics import copy_sign
 
 _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510)  # B(2), B(4), ...
 _SHIFT = 12  # from here on, the series in Bernoulli numbers reach float64's precision
