@@ -1,13 +1,27 @@
 """The operators of ONNX Runtime's own domain, against ONNX Runtime."""
 
 import random
+from inspect import Parameter
 
+import ml_dtypes
 import numpy as np
 import pytest
 from onnx import helper
+from onnxruntime.capi._pybind_state import get_all_operator_schema
 
 import netkiln as nk
-from tests.frontends.onnx_models import check_model, check_node, floats, ints, node_model, run, run_onnxruntime
+from netkiln.frontends.onnx.registry import find_converter
+from tests.frontends.onnx_models import (
+    assert_same,
+    check_model,
+    check_node,
+    floats,
+    ints,
+    node_model,
+    run,
+    run_onnxruntime,
+    run_reference,
+)
 
 DOMAIN = "com.microsoft"
 PADDING = np.int32([[1, 1, 1, 1, 1], [1, 1, 0, 0, 0]])
@@ -68,6 +82,10 @@ def test_fused_matmul(seed):
         {"activation": "Relu"},
         {"activation": "LeakyRelu", "activation_alpha": 0.2},
         {"activation": "HardSigmoid", "activation_alpha": 0.3, "activation_beta": 0.4},
+        {"activation": "Selu", "activation_alpha": 1.2, "activation_gamma": 0.7},
+        {"activation": "Celu", "activation_alpha": 0.5},
+        {"activation": "ScaledTanh", "activation_alpha": 0.5, "activation_beta": 0.3},
+        {"activation": "ParametricSoftplus", "activation_alpha": 0.5, "activation_beta": 0.3},
     ],
 )
 def test_fused_gemm(options):
@@ -109,12 +127,20 @@ def test_cross_attention(shape):
     check("MultiHeadAttention", *arrays, num_heads=2)
 
 
+def test_causal_attention_to_more_keys_than_queries():
+    check(
+        "MultiHeadAttention", floats(2, 3, 8), floats(2, 5, 8), floats(2, 5, 8, seed=1), num_heads=2, unidirectional=1
+    )
+
+
 @pytest.mark.parametrize(
     ("shape", "ids", "options"),
     [
         ((2, 3, 16), ints(2), {}),
         ((2, 2, 3, 8), ints([0, 4, 2], [5, 1, 1]), {"interleaved": 1}),
         ((2, 3, 24), ints([0, 4, 2], [5, 1, 1]), {"num_heads": 2, "rotary_embedding_dim": 8}),
+        ((2, 3, 16), ints([0, 4, 2], [5, 1, 1]), {"num_heads": 2, "rotary_embedding_dim": 4}),
+        ((2, 2, 3, 8), ints(2), {"num_heads": 2, "rotary_embedding_dim": 6, "interleaved": 1}),
     ],
 )
 def test_rotary_embedding(shape, ids, options):
@@ -146,7 +172,99 @@ def test_group_query_attention(queries, past, lengths, options):
     check("GroupQueryAttention", *arrays, num_heads=4, kv_num_heads=2, outputs=3, symbolic=not options, **options)
 
 
+LATER_INPUTS = (
+    *("position_ids", "attention_bias", "head_sink", "k_scale", "v_scale"),
+    *("q_norm_weight", "k_norm_weight", "query_seqlens"),
+)
+
+
+def cached_attention(queries, keys, past, lengths, *, total=None, outputs=3, **options):
+    """A GroupQueryAttention. `options` holds its attributes, and its later inputs by name."""
+    batch = len(lengths)
+    new = [floats(batch, queries, 64), floats(batch, keys, 32), floats(batch, keys, 32, seed=1)]
+    caches = [floats(batch, 2, past, 16, seed=seed) for seed in range(2)]
+    angles = [np.cos(floats(9, 8)), np.sin(floats(9, 8))] if "do_rotary" in options else [None, None]
+    later = [options.pop(name, None) for name in LATER_INPUTS]
+    arrays = *new, *caches, np.int32(lengths) - 1, np.int32(total or max(lengths)), *angles, *later
+    return node_model(
+        "GroupQueryAttention", *arrays, domain=DOMAIN, num_heads=4, kv_num_heads=2, outputs=outputs, **options
+    )
+
+
+EXTRAS = {"attention_bias": floats(1, 4, 3, 5), "head_sink": floats(4), "softcap": 1.5, "local_window_size": 2}
+
+
+@pytest.mark.parametrize(
+    ("sizes", "options"),
+    [
+        pytest.param((1, 1, 5, [6]), {"k_quant_type": "NONE", "v_quant_type": "NONE"}, id="not quantized"),
+        pytest.param((3, 0, 6, [6]), {"do_rotary": 1}, id="borrowed cache"),
+        pytest.param((1, 0, 8, [6, 4]), {}, id="borrowed fixed cache"),
+        pytest.param((3, 3, 0, [3, 3]), {"do_rotary": 1, "position_ids": ints([2, 7, 1], [5, 0, 0])}, id="first ids"),
+        pytest.param((3, 3, 2, [5]), {"do_rotary": 1, "position_ids": ints([2, 7, 1])}, id="later ids"),
+        pytest.param((3, 3, 0, [3, 2]), {"causal": 0}, id="not causal"),
+        pytest.param((3, 3, 2, [5]), {"local_window_size": 0}, id="empty window"),
+        pytest.param((3, 3, 2, [5]), {**EXTRAS, "qk_output": 1, "outputs": 4}, id="scores"),
+        pytest.param((3, 3, 2, [5]), {**EXTRAS, "qk_output": 2, "outputs": 4}, id="weights"),
+    ],
+)
+def test_options_of_group_query_attention(sizes, options):
+    check_model(*cached_attention(*sizes, **options), runner=run_reference)
+
+
+def test_a_borrowed_cache_of_any_size():
+    model, inputs = cached_attention(2, 0, 6, [6], do_rotary=1)
+    for info, name in zip(model.graph.input, ["new", "own", "own", "past", "past"], strict=False):
+        info.type.tensor_type.shape.dim[-2].dim_param = name
+    check_model(model, inputs)
+
+
+def test_padded_chunks():
+    case = cached_attention(3, 3, 8, [5, 4], total=8, do_rotary=1, query_seqlens=np.int32([3, 1]))
+
+    def specified(y, key, value):
+        return [y[0], y[1, :1], key[0, :, :5], key[1, :, :4], value[0, :, :5], value[1, :, :4]]
+
+    assert_same(specified(*run_reference(*case)), specified(*run_onnxruntime(*case)))
+
+
+def test_queries_and_keys_are_normalized_before_they_turn():
+    weights = {"q_norm_weight": floats(16), "k_norm_weight": floats(16, seed=1)}
+    fused = cached_attention(3, 3, 2, [5], do_rotary=1, qk_norm_epsilon=0.1, k_norm_epsilon=0.5, **weights)
+    plain, inputs = cached_attention(3, 3, 2, [5], do_rotary=1)  # ONNX Runtime's CPU lacks the norms
+    for name, weight, epsilon in zip(("x0", "x1"), weights.values(), (0.1, 0.5), strict=True):
+        heads = inputs[name].reshape(1, 3, -1, 16)
+        inputs[name] = (heads / np.sqrt((heads**2).mean(-1, keepdims=True) + epsilon) * weight).reshape(1, 3, -1)
+    assert_same(run_reference(*fused), run_onnxruntime(plain, inputs))
+
+
+@pytest.mark.parametrize(
+    "option", [{"k_quant_type": "PER_TENSOR"}, {"v_scale": floats(1)}, {"sliding_window_cache": 1}], ids=min
+)
+def test_other_kinds_of_cache_are_refused_by_name(option):
+    with pytest.raises(nk.Error, match=f"'{min(option)}' is not supported"):
+        run(*cached_attention(1, 1, 5, [6], **option))
+
+
+def test_the_domain_needs_no_import():
+    model, inputs = node_model("Gelu", floats(3), domain=DOMAIN)
+    del model.opset_import[1]
+    check_model(model, inputs)
+
+
+def test_every_attribute_and_input_of_the_schemas_has_a_parameter():
+    for schema in get_all_operator_schema():
+        if schema.domain == DOMAIN and (converter := find_converter(DOMAIN, schema.name, 1)):
+            parameters = converter.signature.parameters
+            kinds = [each.kind for each in parameters.values()]
+            assert Parameter.VAR_KEYWORD in kinds or parameters.keys() >= schema.attributes.keys(), schema.name
+            inputs = kinds.count(Parameter.POSITIONAL_OR_KEYWORD)
+            assert Parameter.VAR_POSITIONAL in kinds or inputs == len(schema.inputs), schema.name
+
+
 def test_a_feature_that_is_missing_is_refused_by_name():
+    with pytest.raises(nk.Error, match="rotary_embedding_dim needs num_heads"):
+        check("RotaryEmbedding", floats(1, 2, 8), ints(0), floats(4, 2), floats(4, 2), rotary_embedding_dim=4)
     with pytest.raises(nk.Error, match="do_rotary"):
         run(*node_model("Attention", floats(1, 2, 4), floats(4, 12), domain=DOMAIN, num_heads=2, do_rotary=1))
 
@@ -160,9 +278,25 @@ def test_matmul_nbits(bits, zero_points):
     check("MatMulNBits", *arrays, K=40, N=5, bits=bits, block_size=16, constant=[1, 2, 3])
 
 
+def test_matmul_nbits_with_a_block_for_each_row():
+    """The zero points are floats, because ONNX Runtime ignores packed ones beside `g_idx`."""
+    weights = integers(np.uint8, 5, 4, 8), floats(5, 4), floats(5, 4, seed=1), np.int32([0, 2, 1, 3] * 16)
+    check("MatMulNBits", floats(2, 64), *weights, K=64, N=5, block_size=16, runner=run_reference)
+
+
+def test_matmul_nbits_without_weights():
+    arrays = floats(2, 48), integers(np.uint8, 0, 3, 8), floats(0, 3), None, None, floats(5)
+    check("MatMulNBits", *arrays, K=48, N=5, block_size=16, runner=run_reference)
+
+
+def test_gather_from_8_bit_floats_in_one_block():
+    arrays = floats(6, 40).astype(ml_dtypes.float8_e4m3fn), ints(1, 5), floats(6, 1)
+    check("GatherBlockQuantized", *arrays, block_size=0, constant=[0], runner=run_reference)
+
+
 @pytest.mark.parametrize(("bits", "zero_points"), [(4, None), (4, integers(np.uint8, 6, 2)), (8, None)])
 def test_gather_block_quantized(bits, zero_points):
-    arrays = integers(np.uint8, 6, 6 * bits), ints([5, 0], [-1, 2]), floats(6, 3), zero_points
+    arrays = integers(np.uint8, 6, 6 * bits), ints([5, 0, 6], [-1, 2, -7]), floats(6, 3), zero_points
     check("GatherBlockQuantized", *arrays, bits=bits, block_size=16, constant=[0, 2, 3])
 
 
@@ -173,6 +307,7 @@ def test_products_of_integers_as_floats():
     a, b, per_column = integers(np.uint8, 2, 3, 16), integers(np.uint8, 16, 24), abs(floats(24)) / 100
     zeros, bias = integers(np.uint8, 24), floats(24)
     check("MatMulIntegerToFloat", a, b, SCALE, per_column, ZERO, zeros, bias)
+    check("MatMulIntegerToFloat", a, b, per_column, SCALE, ZERO, ZERO, runner=run_reference)
     check("DynamicQuantizeMatMul", floats(2, 3, 16), b, per_column, zeros, bias)
     check("QAttention", a, b, bias, SCALE, SCALE / 10, np.int32([3, 2]), ZERO, ZERO, num_heads=2)
     check("QGemm", a[0], SCALE, ZERO, b.T, SCALE, ZERO, integers(np.int8, 24).astype(np.int32), transB=1, alpha=0.5)
@@ -193,6 +328,13 @@ RESULT = np.float32(0.047), np.uint8(131)
         ("QLinearWhere", (floats(2, 3, 4, 4) > 0, *X, *Y, *RESULT), {}),
         ("QLinearGlobalAveragePool", (*X, *RESULT), {"channels_last": 1}),
         ("QLinearAveragePool", (*X, *RESULT), {"kernel_shape": [2, 3], "pads": [1, 0, 0, 1]}),
+        (
+            "QLinearAveragePool",
+            (*X, *RESULT),
+            {"kernel_shape": [3, 3], "strides": [2, 2], "ceil_mode": 1, "count_include_pad": 1},
+        ),
+        ("QLinearConv", (*X, integers(np.uint8, 5, 4, 2, 2), SCALE, ZERO, *RESULT), {"channels_last": 1}),
+        ("NhwcMaxPool", X[:1], {"kernel_shape": [2, 3]}),
         ("QGemm", (X[0][0, 0], *X[1:], Y[0][0, 0], *Y[1:], None, *RESULT), {}),
     ],
 )

@@ -11,7 +11,7 @@ from onnx import FunctionProto, ModelProto, NodeProto, OperatorSetIdProto, TypeP
 from netkiln.base.errors import ModelError, UnsupportedError
 from netkiln.base.limits import MAX_NODES
 from netkiln.frontends.onnx import operators as operators  # fills the registry
-from netkiln.frontends.onnx.registry import USERS_CONVERTERS, Item, find_converter
+from netkiln.frontends.onnx.registry import MICROSOFT, USERS_CONVERTERS, Item, find_converter
 from netkiln.frontends.onnx.structure import check_nesting, describe, standard_domain, subgraphs_of
 from netkiln.ir import Value
 
@@ -31,9 +31,9 @@ def opsets_of(imports: Iterable[OperatorSetIdProto]) -> dict[str, int]:
 
 
 def may_use_users_operators(model: ModelProto) -> bool:
-    """ONNX's own function bodies may call any operator of the standard domain, whatever the model imports."""
+    """ONNX's function bodies may call any standard operator, and ONNX Runtime's domain needs no import."""
     imports = [*model.opset_import, *(each for function in model.functions for each in function.opset_import)]
-    return not {"", *(each.domain for each in imports)}.isdisjoint(domain for domain, _ in USERS_CONVERTERS)
+    return not {"", MICROSOFT, *(each.domain for each in imports)}.isdisjoint(domain for domain, _ in USERS_CONVERTERS)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -111,6 +111,8 @@ def _key_of(node: NodeProto) -> _FunctionKey:
 
 def opset_for(node: NodeProto, opsets: Opsets) -> int:
     domain = standard_domain(node.domain)
+    if domain == MICROSOFT:
+        return opsets.get(domain, 1)  # its only version, which ONNX Runtime imports for every model
     if domain not in opsets:
         raise ModelError(f"the model imports no operator set for the domain '{domain or 'ai.onnx'}'")
     return opsets[domain]

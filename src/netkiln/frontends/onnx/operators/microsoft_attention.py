@@ -8,18 +8,16 @@ from netkiln import ops
 from netkiln.base import dtypes
 from netkiln.base.dtypes import INT64, DType
 from netkiln.base.errors import ModelError, UnsupportedError
-from netkiln.frontends.deferred import known_size
 from netkiln.frontends.onnx.operators import attention as standard
 from netkiln.frontends.onnx.operators.attention import total_bias, with_past
 from netkiln.frontends.onnx.operators.microsoft_quantized import MatMulIntegerToFloat
 from netkiln.frontends.onnx.registry import MICROSOFT, onnx_op
 from netkiln.ir import Size, Value, dim
 from netkiln.ops.attention import Stages, attention, band_mask, join_heads, mask_as_bias, split_heads
-from netkiln.ops.dynamic import checked, read_sizes
-from netkiln.ops.movement import pad_axis
+from netkiln.ops.dynamic import checked
 
 
-def _refuse(**features: object) -> None:
+def refuse(**features: object) -> None:
     for name, feature in features.items():
         if isinstance(feature, Value) or feature:
             raise UnsupportedError(f"'{name}' is not supported")
@@ -56,7 +54,10 @@ def _attend(
     if mask is not None:
         biases.append(_padding_bias(mask, query.shape[0], keys, dtype, excluded))
     if causal_offset is not None:
-        biases.append(mask_as_bias(band_mask(queries, keys, causal_offset), dtype))
+        allowed = band_mask(queries, keys, causal_offset)
+        if causal_offset + queries != keys:  # the last query sees every key, even where there are more of those
+            allowed = allowed | ops.expand_dims(ops.equal(ops.iota(queries), queries - 1), 1)
+        biases.append(mask_as_bias(allowed, dtype))
     return attention(query, key, value, total_bias(biases), scale=scale or None, may_exclude_all=False)
 
 
@@ -80,7 +81,7 @@ def _self_attention(
     return ops.cast(join_heads(stages.result), query.dtype), present
 
 
-def _split_last(x: Value, sizes: Sequence[Size]) -> list[Value]:
+def split_last(x: Value, sizes: Sequence[Size]) -> list[Value]:
     total = sum(sizes)
     x = checked(x, lambda needs: needs.equal(x.shape[-1], total, "queries, keys and values take {1} columns, not {0}"))
     return [ops.narrow(x, -1, sum(sizes[:index]), size) for index, size in enumerate(sizes)]
@@ -105,10 +106,10 @@ def Attention(
     scale: float = 0.0,
     unidirectional: int = 0,
 ) -> tuple[Value, Value | None]:
-    _refuse(do_rotary=do_rotary, past_present_share_buffer=past_present_share_buffer)
+    refuse(do_rotary=do_rotary, past_present_share_buffer=past_present_share_buffer)
     projected = x @ weights if bias is None else x @ weights + bias
     return _self_attention(
-        _split_last(projected, qkv_hidden_sizes or [projected.shape[-1] // 3] * 3),
+        split_last(projected, qkv_hidden_sizes or [projected.shape[-1] // 3] * 3),
         mask_index,
         past,
         attention_bias,
@@ -138,10 +139,10 @@ def QAttention(
     scale: float = 0.0,
     unidirectional: int = 0,
 ) -> tuple[Value, Value | None]:
-    _refuse(do_rotary=do_rotary, past_present_share_buffer=past_present_share_buffer)
+    refuse(do_rotary=do_rotary, past_present_share_buffer=past_present_share_buffer)
     projected = MatMulIntegerToFloat(x, weights, input_scale, weight_scale, input_zero_point, weight_zero_point, bias)
     return _self_attention(
-        _split_last(projected, [projected.shape[-1] // 3] * 3),
+        split_last(projected, [projected.shape[-1] // 3] * 3),
         mask_index,
         past,
         None,
@@ -171,14 +172,14 @@ def MultiHeadAttention(
     unidirectional: int = 0,
     outputs: Sequence[bool],
 ) -> tuple[Value, ...]:
-    _refuse(past_sequence_length=past_sequence_length, cache_indirection=cache_indirection, qk=any(outputs[3:]))
+    refuse(past_sequence_length=past_sequence_length, cache_indirection=cache_indirection, qk=any(outputs[3:]))
     if key is None:
         query, key, value = _unpack(query, 3)
     elif value is None:
         key, value = _unpack(key, 2)
     if bias is not None:
         value_width = value.shape[2] if value.rank == 3 else value.shape[1] * value.shape[3]
-        for_query, for_key, for_value = _split_last(bias, [query.shape[2], query.shape[2], value_width])
+        for_query, for_key, for_value = split_last(bias, [query.shape[2], query.shape[2], value_width])
         query = query + for_query
         if key.rank == 3:  # keys and values that come split into heads have their bias already
             key, value = key + for_key, value + for_value
@@ -186,15 +187,13 @@ def MultiHeadAttention(
     if key.rank == 3:
         key, value = split_heads(key, num_heads), split_heads(value, num_heads)
     key, value, past_length = with_past(key, value, past_key, past_value)
-    # A single query sees every key, wherever the causal mask would place it.
-    offset = dim.select(dim.equals(query.shape[2], 1), key.shape[2], past_length) if unidirectional else None
     stages = _attend(
         query,
         key,
         value,
         key_padding_mask,
         attention_bias,
-        causal_offset=offset,
+        causal_offset=past_length if unidirectional else None,
         excluded=mask_filter_value,
         scale=scale,
     )
@@ -210,6 +209,15 @@ def _unpack(packed: Value, count: int) -> list[Value]:
     return [ops.reshape(packed[:, :, :, index], [batch, length, heads * size]) for index in range(count)]
 
 
+def _rows_of(pairs: int, cache: Value, head_size: Size) -> Value:
+    """A cache may be shaped for whole heads. ONNX Runtime then reads it as if its rows were `pairs` long."""
+    positions, width = cache.shape
+    expected = dim.select(dim.equals(width, head_size // 2), width, pairs)
+    message = "a cache has {0} columns, which is neither half the head size nor half of rotary_embedding_dim"
+    flat = ops.reshape(checked(cache, lambda needs: needs.equal(width, expected, message)), [cache.size])
+    return ops.reshape(ops.narrow(flat, 0, 0, positions * pairs), [positions, pairs])
+
+
 @onnx_op(domain=MICROSOFT)
 def RotaryEmbedding(
     x: Value,
@@ -223,88 +231,16 @@ def RotaryEmbedding(
     rotary_embedding_dim: int = 0,
     scale: float = 1.0,
 ) -> Value:
-    _refuse(is_packed_batching=is_packed_batching, scale=scale != 1)
+    refuse(is_packed_batching=is_packed_batching, scale=scale != 1)
     if position_ids.rank < 2:  # only the first position is given
         position_ids = ops.reshape(position_ids, [1, 1]) + ops.iota(x.shape[-2])
-    if x.rank == 3 and not num_heads:
+    if rotary_embedding_dim:
+        if x.rank == 3 and not num_heads:
+            raise ModelError("rotary_embedding_dim needs num_heads")
+        head_size = x.shape[3] if x.rank == 4 else x.shape[2] // num_heads
+        cos_cache, sin_cache = (_rows_of(rotary_embedding_dim // 2, each, head_size) for each in (cos_cache, sin_cache))
+    elif x.rank == 3 and not num_heads:
         x_by_heads = split_heads(x, x.shape[2] // (2 * cos_cache.shape[-1]))
         return join_heads(RotaryEmbedding(x_by_heads, position_ids, cos_cache, sin_cache, interleaved=interleaved))
     options = {"interleaved": interleaved, "num_heads": num_heads, "rotary_embedding_dim": rotary_embedding_dim}
     return standard.RotaryEmbedding(x, cos_cache, sin_cache, position_ids, **options)
-
-
-@onnx_op(domain=MICROSOFT)
-def GroupQueryAttention(
-    query: Value,
-    key: Value | None,
-    value: Value | None,
-    past_key: Value | None,
-    past_value: Value | None,
-    seqlens_k: Value,
-    total_sequence_length: Value,
-    cos_cache: Value | None = None,
-    sin_cache: Value | None = None,
-    position_ids: Value | None = None,
-    attention_bias: Value | None = None,
-    head_sink: Value | None = None,
-    *later_inputs: Value | None,
-    kv_num_heads: int,
-    num_heads: int,
-    causal: int = 1,
-    do_rotary: int = 0,
-    local_window_size: int = -1,
-    qk_output: int = 0,
-    rotary_interleaved: int = 0,
-    scale: float = 0.0,
-    smooth_softmax: int = 0,
-    softcap: float = 0.0,
-) -> tuple[Value, Value, Value]:
-    """Each sample has its own length in a cache that may be longer than all of them."""
-    if later_inputs:
-        raise UnsupportedError("a quantized cache, normalized queries and keys, and query_seqlens are not supported")
-    _refuse(qk_output=qk_output)
-    if key is None or value is None:
-        size = query.shape[-1] // (num_heads + 2 * kv_num_heads)
-        query, key, value = _split_last(query, [num_heads * size, kv_num_heads * size, kv_num_heads * size])
-    query, key, value = split_heads(query, num_heads), split_heads(key, kv_num_heads), split_heads(value, kv_num_heads)
-    batch, _, queries, _ = query.shape
-    (total,) = read_sizes(total_sequence_length)
-    lengths = ops.cast(ops.reshape(seqlens_k, [batch, 1, 1, 1]), INT64) + 1
-    # Only a first prompt has padding, and then its samples are shorter than the queries.
-    starts = ops.maximum(lengths - queries, 0)
-
-    if do_rotary:
-        if cos_cache is None or sin_cache is None:
-            raise ModelError("do_rotary needs cos_cache and sin_cache")
-        places = starts[:, 0, 0] + ops.iota(queries) if position_ids is None else position_ids
-        options = {
-            "interleaved": rotary_interleaved,
-            "rotary_embedding_dim": 2 * known_size(cos_cache.shape[-1], "the rotated size"),
-        }
-        query, key = (standard.RotaryEmbedding(each, cos_cache, sin_cache, places, **options) for each in (query, key))
-    key, value = _cached(past_key, key, starts, total), _cached(past_value, value, starts, total)
-
-    dtype = dtypes.arithmetic_dtype(query.dtype)
-    behind = local_window_size - 1 if local_window_size > 0 else None
-    allowed = band_mask(queries, total, starts, behind, 0 if causal else None) & (ops.iota(total) < lengths)
-    bias = mask_as_bias(allowed, dtype)
-    if attention_bias is not None:
-        bias = bias + ops.cast(ops.narrow(attention_bias, -1, 0, total), dtype)
-    used = [ops.narrow(cache, 2, 0, total) for cache in (key, value)]
-    stages = attention(query, used[0], used[1], bias, scale=scale or None, softcap=softcap)
-    result = stages.result
-    if head_sink is not None or smooth_softmax == 1:
-        sink = ops.full((), 0, dtype) if head_sink is None else ops.reshape(head_sink, [num_heads, 1, 1])
-        result = result / (1 + 1 / ops.reduce_sum(ops.exp(stages.biased - ops.cast(sink, dtype)), -1))
-    return ops.cast(join_heads(result), query.dtype), key, value
-
-
-def _cached(past: Value | None, new: Value, starts: Value, total: Size) -> Value:
-    """A cache that holds each sample's past up to its start, then `new`, then zeros."""
-    batch, heads, count, size = new.shape
-    past = ops.full([batch, heads, 0, size], 0, new.dtype) if past is None else past
-    capacity = dim.maximum(past.shape[2], total)
-    grown = pad_axis(past, 2, 0, capacity - past.shape[2])
-    kept = ops.where(ops.expand_dims(ops.iota(capacity), 1) < starts, grown, 0)
-    places = [ops.reshape(ops.iota(batch), [batch, 1, 1]), ops.expand_dims(ops.iota(heads), 1)]
-    return ops.scatter(kept, [*places, starts[..., 0] + ops.iota(count)], new)

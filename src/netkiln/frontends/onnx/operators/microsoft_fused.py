@@ -5,16 +5,19 @@ from collections.abc import Sequence
 from netkiln import ops
 from netkiln.base import dtypes
 from netkiln.base.dtypes import INT32
-from netkiln.base.errors import ModelError
+from netkiln.base.errors import ModelError, UnsupportedError
 from netkiln.frontends.onnx.operators.convolution import Conv
 from netkiln.frontends.onnx.operators.matrices import Gemm
 from netkiln.frontends.onnx.operators.normalization import LayerNormalization, SimplifiedLayerNormalization
 from netkiln.frontends.onnx.operators.recurrent import named_activations
 from netkiln.frontends.onnx.operators.sliding import Ints
-from netkiln.frontends.onnx.registry import MICROSOFT, onnx_op
+from netkiln.frontends.onnx.registry import MICROSOFT, find_converter, onnx_op
 from netkiln.ir import Value
 from netkiln.ops.activations import hard_swish
 from netkiln.ops.nn import widening
+from netkiln.ops.quantization import dequantize
+
+_ACTIVATIONS_OPSET = 14  # has every operator that FusedGemm takes in
 
 
 def _wide_sum(first: Value, *others: Value | None) -> Value:
@@ -69,6 +72,12 @@ def SkipSimplifiedLayerNormalization(
     return y, ops.full(inverse.shape, 0, inverse.dtype), inverse, ops.cast(total, x.dtype)
 
 
+def _lengths(mask: Value | None, input_ids: Value) -> Value:
+    if mask is None:
+        return ops.full(input_ids.shape[:1], 0, INT32)
+    return ops.reduce_sum(ops.cast(ops.equal(mask, 1), INT32), 1, keepdims=False)
+
+
 @onnx_op(domain=MICROSOFT)
 def EmbedLayerNormalization(
     input_ids: Value,
@@ -86,19 +95,51 @@ def EmbedLayerNormalization(
 ) -> tuple[Value, Value, Value]:
     if input_ids.rank != 2 or (segment_ids is None) != (segment_embedding is None):
         raise ModelError("it takes ids of rank 2, and segment ids together with their embedding")
-    batch, length = input_ids.shape
+    length = input_ids.shape[1]
     words = ops.gather(word_embedding, [input_ids])
     places = ops.gather(position_embedding, [ops.iota(length) if position_ids is None else position_ids])
     segments = (
         None if segment_ids is None or segment_embedding is None else ops.gather(segment_embedding, [segment_ids])
     )
     total = _wide_sum(words, places, segments)
-    if mask is None:
-        lengths = ops.full([batch], 0, INT32)
-    else:
-        lengths = ops.reduce_sum(ops.cast(ops.equal(mask, 1), INT32), 1, keepdims=False)
     y = ops.layer_norm(total, gamma, beta, epsilon=epsilon)
-    return ops.cast(y, words.dtype), lengths, ops.cast(total, words.dtype)
+    return ops.cast(y, gamma.dtype), _lengths(mask, input_ids), ops.cast(total, gamma.dtype)
+
+
+@onnx_op(domain=MICROSOFT)
+def QEmbedLayerNormalization(
+    input_ids: Value,
+    segment_ids: Value | None,
+    word_embedding: Value,
+    position_embedding: Value,
+    segment_embedding: Value | None,
+    gamma: Value,
+    beta: Value,
+    mask: Value | None,
+    word_scale: Value,
+    position_scale: Value,
+    segment_scale: Value | None,
+    gamma_scale: Value,
+    beta_scale: Value,
+    word_zero_point: Value,
+    position_zero_point: Value,
+    segment_zero_point: Value | None,
+    gamma_zero_point: Value,
+    beta_zero_point: Value,
+    *,
+    epsilon: float = 1e-12,
+) -> tuple[Value, Value]:
+    if input_ids.rank != 2:
+        raise ModelError(f"it takes ids of rank 2, not {input_ids.type}")
+    words = dequantize(ops.gather(word_embedding, [input_ids]), word_scale, word_zero_point)
+    places = ops.gather(position_embedding, [ops.iota(input_ids.shape[1])])
+    total = words + dequantize(places, position_scale, position_zero_point)
+    if segment_ids is not None:
+        if segment_embedding is None or segment_scale is None:
+            raise ModelError("segment ids need their embedding and its scale")
+        total = total + dequantize(ops.gather(segment_embedding, [segment_ids]), segment_scale, segment_zero_point)
+    gamma, beta = dequantize(gamma, gamma_scale, gamma_zero_point), dequantize(beta, beta_scale, beta_zero_point)
+    return ops.layer_norm(total, gamma, beta, epsilon=epsilon), _lengths(mask, input_ids)
 
 
 @onnx_op(domain=MICROSOFT)
@@ -153,7 +194,14 @@ def FusedGemm(
     transB: int = 0,
 ) -> Value:
     y = Gemm(a, b, c, alpha=alpha, beta=beta, transA=transA, transB=transB)
-    return _activate(y, activation, [each for each in (activation_alpha, activation_beta) if each is not None])
+    if not activation:
+        return y
+    converter = find_converter("", activation, _ACTIVATIONS_OPSET)
+    if converter is None:
+        raise UnsupportedError(f"the activation '{activation}' is not supported")
+    parameters = {"alpha": activation_alpha, "beta": activation_beta, "gamma": activation_gamma}
+    activated: Value = converter([y], {name: each for name, each in parameters.items() if each is not None}, {})
+    return activated
 
 
 @onnx_op(domain=MICROSOFT)

@@ -1,17 +1,20 @@
 """The quantized operators that ONNX Runtime's quantizers write."""
 
-import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from netkiln import ops
 from netkiln.base import dtypes
-from netkiln.base.dtypes import FLOAT32, UINT8
+from netkiln.base.dtypes import FLOAT32, INT64, UINT8
 from netkiln.base.errors import ModelError, UnsupportedError
-from netkiln.frontends.onnx.operators.pooling import AveragePool, GlobalAveragePool
-from netkiln.frontends.onnx.operators.quantized import DequantizeLinear, MatMulInteger, product_scale
-from netkiln.frontends.onnx.operators.sliding import Ints
+from netkiln.frontends.deferred import known_size
+from netkiln.frontends.onnx.operators.pooling import GlobalAveragePool, MaxPool
+from netkiln.frontends.onnx.operators.quantized import DequantizeLinear, MatMulInteger, QLinearConv, product_scale
+from netkiln.frontends.onnx.operators.recurrent import run_lstm
+from netkiln.frontends.onnx.operators.sliding import Ints, is_explicit, sliding_window
 from netkiln.frontends.onnx.registry import MICROSOFT, onnx_op
 from netkiln.ir import Size, Value, dim
+from netkiln.ops import pooling
 from netkiln.ops.activations import leaky_relu
 from netkiln.ops.core import normalize_axis
 from netkiln.ops.nn import widening
@@ -28,7 +31,9 @@ def MatMulIntegerToFloat(
     b_zero_point: Value | None = None,
     bias: Value | None = None,
 ) -> Value:
-    y = ops.cast(MatMulInteger(a, b, a_zero_point, b_zero_point), FLOAT32) * product_scale(a_scale, b_scale)
+    # Unlike MatMulInteger's zero point, a vector of `a_scale` runs along the columns: it broadcasts, as in a Mul.
+    per_column = ops.expand_dims(a_scale, 0) if a_scale.rank == 1 else a_scale
+    y = ops.cast(MatMulInteger(a, b, a_zero_point, b_zero_point), FLOAT32) * product_scale(per_column, b_scale)
     return ops.cast(y if bias is None else y + ops.cast(bias, FLOAT32), a_scale.dtype)
 
 
@@ -38,6 +43,35 @@ def DynamicQuantizeMatMul(
 ) -> Value:
     quantized, a_scale, a_zero_point = quantize_dynamically(a)
     return MatMulIntegerToFloat(quantized, b, a_scale, b_scale, a_zero_point, b_zero_point, bias)
+
+
+@onnx_op(domain=MICROSOFT)
+def DynamicQuantizeLSTM(
+    x: Value,
+    w: Value,
+    r: Value,
+    b: Value | None,
+    sequence_lens: Value | None,
+    initial_h: Value | None,
+    initial_c: Value | None,
+    p: Value | None,
+    w_scale: Value,
+    w_zero_point: Value,
+    r_scale: Value,
+    r_zero_point: Value,
+    *,
+    input_forget: int = 0,
+    **attributes: Any,
+) -> tuple[Value, ...]:
+    """The whole input is quantized over its range, and so is each step's hidden state."""
+    parameters = {"W": (w_scale, w_zero_point), "R": (r_scale, r_zero_point)}
+
+    def multiply(a: Value, matrix: Value, name: str, direction: int) -> Value:
+        scale, zero_point = parameters[name]
+        return DynamicQuantizeMatMul(a, matrix, scale[direction], zero_point[direction])
+
+    inputs = x, ops.transpose(w, (0, 2, 1)), ops.transpose(r, (0, 2, 1)), b, sequence_lens
+    return run_lstm(inputs, [initial_h, initial_c], p, bool(input_forget), attributes, multiply)
 
 
 @onnx_op(domain=MICROSOFT)
@@ -56,6 +90,8 @@ def QGemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Value:
+    if (y_scale is None) != (y_zero_point is None):
+        raise ModelError("y_scale and y_zero_point must be given together")
     a, b = ops.transpose(a, (1, 0) if transA else (0, 1)), ops.transpose(b, (1, 0) if transB else (0, 1))
     products = MatMulInteger(a, b, a_zero_point, b_zero_point)
     sums, factor = ops.cast(products if c is None else products + c, FLOAT32), product_scale(a_scale * alpha, b_scale)
@@ -90,16 +126,24 @@ def MatMulNBits(
     bits: int = 4,
     weight_prepacked: int = 0,
 ) -> Value:
-    if bits not in (2, 4, 8) or weight_prepacked or g_idx is not None:
-        raise UnsupportedError("only weights of 2, 4 or 8 bits are supported, without g_idx or prepacking")
+    if bits not in (2, 4, 8):
+        raise UnsupportedError(f"weights of {bits} bits are not supported")
+    if weight_prepacked:
+        raise UnsupportedError("'weight_prepacked' is not supported")
+    if b.size == 0:  # a projection that is left out
+        return ops.broadcast_to(ops.full((), 0, a.dtype) if bias is None else bias, [*a.shape[:-1], N])
     blocks = dim.ceil_div(K, block_size)
     if zero_points is None:
         zero_points = ops.full([N, blocks], 2 ** (bits - 1), UINT8)
     elif not dtypes.is_float(zero_points.dtype):
         zero_points = ops.narrow(_unpacked(zero_points, bits, N), 1, 0, blocks)
     levels = ops.reshape(_unpacked(b, bits, N), [N, blocks, block_size])
-    weights = dequantize(levels, ops.reshape(scales, [N, blocks, 1]), ops.reshape(zero_points, [N, blocks, 1]))
-    y = a @ ops.transpose(ops.narrow(ops.reshape(weights, [N, blocks * block_size]), 1, 0, K), (1, 0))
+    scales, zero_points = ops.reshape(scales, [N, blocks, 1]), ops.reshape(zero_points, [N, blocks, 1])
+    if g_idx is not None:  # each row of the weights names its block
+        levels = ops.narrow(ops.reshape(levels, [N, blocks * block_size, 1]), 1, 0, K)
+        scales, zero_points = (ops.take(each, ops.narrow(g_idx, 0, 0, K), 1) for each in (scales, zero_points))
+    weights = ops.reshape(dequantize(levels, scales, zero_points), [N, dim.product(levels.shape[1:])])
+    y = a @ ops.transpose(ops.narrow(weights, 1, 0, K), (1, 0))
     return y if bias is None else y + bias
 
 
@@ -127,8 +171,13 @@ def GatherBlockQuantized(
             zero_points = ops.constant(2 ** (bits - 1), UINT8)
         else:
             zero_points = ops.narrow(unpacked_last_axis(zero_points), -1, 0, scales.shape[-1])
+    block_size = block_size or known_size(data.shape[quantize_axis], "the size of the one block")
     real = DequantizeLinear(data, scales, zero_points, axis=quantize_axis, block_size=block_size)
-    return ops.take(real, indices, gather_axis)
+    # Unlike Gather, it gives zeros for an index that is out of range.
+    axis, indices = normalize_axis(gather_axis, data.rank), ops.cast(indices, INT64)
+    is_inside = (indices >= -data.shape[axis]) & (indices < data.shape[axis])
+    taken = ops.take(real, ops.where(is_inside, indices, 0), axis)
+    return ops.where(ops.reshape(is_inside, [*indices.shape, *[1] * (data.rank - 1 - axis)]), taken, 0)
 
 
 def _real(x: Value, scale: Value, zero_point: Value | None) -> Value:
@@ -201,8 +250,19 @@ def QLinearWhere(
     return _stored(chosen, z_scale, z_zero_point, x)
 
 
-def _with_channels_first(pool: Callable[[Value], Value], x: Value, channels_last: int) -> Value:
-    return ops.move_axis(pool(ops.move_axis(x, -1, 1)), 1, -1) if channels_last else pool(x)
+def _with_channels_first(layer: Callable[[Value], Any], x: Value, channels_last: int) -> Value:
+    y: Value = layer(ops.move_axis(x, -1, 1) if channels_last else x)
+    return ops.move_axis(y, 1, -1) if channels_last else y
+
+
+@onnx_op(domain=MICROSOFT, name="QLinearConv")
+def qlinear_conv_in_any_layout(x: Value, *others: Value, channels_last: int = 0, **attributes: Any) -> Value:
+    return _with_channels_first(lambda picture: QLinearConv(picture, *others, **attributes), x, channels_last)
+
+
+@onnx_op(domain=MICROSOFT)
+def NhwcMaxPool(x: Value, **attributes: Any) -> Value:
+    return _with_channels_first(lambda picture: MaxPool(picture, outputs=[True], **attributes), x, channels_last=1)
 
 
 @onnx_op(domain=MICROSOFT)
@@ -229,15 +289,12 @@ def QLinearAveragePool(
     pads: Ints = None,
     strides: Ints = None,
 ) -> Value:
-    pool = functools.partial(
-        AveragePool,
-        kernel_shape=kernel_shape,
-        auto_pad=auto_pad,
-        ceil_mode=ceil_mode,
-        count_include_pad=count_include_pad,
-        pads=pads,
-        strides=strides,
-    )
+    def pool(picture: Value) -> Value:
+        window = sliding_window(picture, kernel_shape, strides, None, pads, auto_pad)
+        if ceil_mode and is_explicit(auto_pad):  # unlike in AveragePool, a last window's overhang counts as padding
+            window = pooling.rounding_up(window)
+        return pooling.average_pool(picture, window, count_padding=bool(count_include_pad))
+
     return _stored(_with_channels_first(pool, _real(x, x_scale, x_zero_point), channels_last), y_scale, y_zero_point, x)
 
 
@@ -251,6 +308,8 @@ def QLinearSoftmax(
     **attributes: int,
 ) -> Value:
     # Its attribute `opset` is that of the Softmax it replaced. As a keyword, that name would ask for the model's.
+    if unknown := attributes.keys() - {"axis", "opset"}:
+        raise UnsupportedError(f"the attribute '{min(unknown)}' is not supported")
     axis = normalize_axis(attributes.get("axis", -1), x.rank)
     axes = [axis] if attributes["opset"] >= 13 else range(axis, x.rank)
     return _stored(ops.softmax(_real(x, x_scale, x_zero_point), axes), y_scale, y_zero_point, x)

@@ -22,7 +22,7 @@ def _axes_from(axis: int, x: Value) -> Axes:
     return tuple(range(normalize_axis(axis, x.rank), x.rank))
 
 
-@onnx_op(since=17)
+@onnx_op()
 def LayerNormalization(
     x: Value,
     scale: Value,
@@ -33,10 +33,11 @@ def LayerNormalization(
     stash_type: int = 1,
     outputs: Sequence[bool],
 ) -> tuple[Value, ...]:
-    axes = _axes_from(axis, x)
-    wide, scale = _stashed(x, stash_type), _stashed(scale, stash_type)
-    bias = None if bias is None else _stashed(bias, stash_type)
-    y = ops.cast(ops.broadcast_to(ops.layer_norm(wide, scale, bias, axes=axes, epsilon=epsilon), x.shape), x.dtype)
+    """Standard from opset 17. ONNX Runtime's optimiser writes it into older files, perhaps with a Cast folded in."""
+    axes, dtype = _axes_from(axis, x), scale.dtype
+    wide = _stashed(ops.cast(x, dtypes.arithmetic_dtype(x.dtype)), stash_type)
+    scale, bias = ops.cast(scale, wide.dtype), None if bias is None else ops.cast(bias, wide.dtype)
+    y = ops.cast(ops.broadcast_to(ops.layer_norm(wide, scale, bias, axes=axes, epsilon=epsilon), x.shape), dtype)
     if len(outputs) < 2:
         return (y,)
     average, variance = normalization.moments(wide, axes)

@@ -14,6 +14,9 @@ from netkiln.ops.activations import elu, hard_sigmoid, leaky_relu, softplus
 from netkiln.ops.dynamic import with_shape
 
 Activation: TypeAlias = Callable[[Value], Value]
+# Multiplies by one direction's matrix. It also gets the matrix's name, "W" or "R", and the direction's number.
+Multiply: TypeAlias = Callable[[Value, Value, str, int], Value]
+_Inputs: TypeAlias = tuple[Value, Value, Value, Value | None, Value | None]  # X, W, R, B and sequence_lens
 
 # Each function, with the defaults of the alpha and the beta that it takes.
 _ACTIVATIONS: dict[str, tuple[Callable[..., Value], tuple[float, ...]]] = {
@@ -64,6 +67,10 @@ class _Options:
         return cls(**attributes)
 
 
+def _multiply_floats(x: Value, matrix: Value, name: str, direction: int) -> Value:
+    return x @ ops.cast(matrix, x.dtype)
+
+
 class _Direction(NamedTuple):
     """The parameters of one direction. `recurrences` is the input R, for all directions."""
 
@@ -73,12 +80,13 @@ class _Direction(NamedTuple):
     recurrent_bias: Value
     activations: Sequence[Activation]
     clip: float | None
+    multiply: Multiply
 
     def recur(self, hidden: Value, gates: range | None = None) -> Value:
         """What `hidden` adds to some of the gates, or all."""
         matrix, size = self.recurrences[self.number], self.recurrences.shape[2]
         rows = matrix if gates is None else ops.narrow(matrix, 0, gates.start * size, len(gates) * size)
-        return hidden @ ops.transpose(ops.cast(rows, hidden.dtype), [1, 0])
+        return self.multiply(hidden, ops.transpose(rows, [1, 0]), "R", self.number)
 
     def gate(self, activation: int, x: Value) -> Value:
         return self.activations[activation](x if self.clip is None else ops.clip(x, -self.clip, self.clip))
@@ -127,9 +135,10 @@ def _run(
     make_cell: Callable[[_Direction], _Cell],
     gates: int,
     default_activations: Sequence[str],
-    inputs: tuple[Value, Value, Value, Value | None, Value | None],
+    inputs: _Inputs,
     initial_states: Sequence[Value | None],
     options: _Options,
+    multiply: Multiply = _multiply_floats,
 ) -> tuple[Value, ...]:
     x, weights, recurrence, bias, lengths = inputs
     if x.rank != 3 or recurrence.rank != 3:
@@ -145,8 +154,8 @@ def _run(
     dtype = dtypes.arithmetic_dtype(x.dtype)
     sequence = ops.cast(ops.move_axis(x, 1, 0) if batch_first else x, dtype)
     _, batch, features = sequence.shape
-    weights = _shaped(weights, (count, gates * hidden, weights.shape[-1] if weights.rank else features), "W", dtype)
-    recurrence = _shaped(recurrence, (count, gates * hidden, hidden), "R", recurrence.dtype)
+    weights = with_shape(weights, (count, gates * hidden, weights.shape[-1] if weights.rank else features), "W")
+    recurrence = with_shape(recurrence, (count, gates * hidden, hidden), "R")
     bias = _shaped(bias, (count, 2 * gates * hidden), "B", dtype)
     state_shape = (batch, count, hidden) if batch_first else (count, batch, hidden)
     initial = [_shaped(state, state_shape, "an initial state", dtype) for state in initial_states]
@@ -157,8 +166,9 @@ def _run(
     for number in range(count):
         own_activations = activations[number * len(default_activations) :]
         input_bias, recurrent_bias = _split(bias[number], 2)
-        cell = make_cell(_Direction(number, recurrence, input_bias, recurrent_bias, own_activations, options.clip))
-        projected = sequence @ ops.transpose(weights[number], [1, 0]) + cell.bias
+        own = _Direction(number, recurrence, input_bias, recurrent_bias, own_activations, options.clip, multiply)
+        cell = make_cell(own)
+        projected = multiply(sequence, ops.transpose(weights[number], [1, 0]), "W", number) + cell.bias
         states = [state[:, number] if batch_first else state[number] for state in initial]
         output, final = _scan(cell, projected, states, lengths, backward=number == 1 or direction == "reverse")
         outputs.append(output)
@@ -238,8 +248,19 @@ def LSTM(
     input_forget: int = 0,
     **attributes: Any,
 ) -> tuple[Value, ...]:
+    return run_lstm((x, w, r, b, sequence_lens), [initial_h, initial_c], p, bool(input_forget), attributes)
+
+
+def run_lstm(
+    inputs: _Inputs,
+    states: Sequence[Value | None],
+    p: Value | None,
+    input_forget: bool,
+    attributes: dict[str, Any],
+    multiply: Multiply = _multiply_floats,
+) -> tuple[Value, ...]:
     def make_cell(own: _Direction) -> _Cell:
-        shape = (r.shape[0], 3 * own.recurrences.shape[2])
+        shape = (own.recurrences.shape[0], 3 * own.recurrences.shape[2])
         peepholes = None if p is None else _split(_shaped(p, shape, "P", own.input_bias.dtype)[own.number], 3)
 
         def step(projected: Value, hidden: Value, memory: Value) -> list[Value]:
@@ -255,5 +276,4 @@ def LSTM(
 
         return _Cell(own.input_bias + own.recurrent_bias, step)
 
-    inputs, states = (x, w, r, b, sequence_lens), [initial_h, initial_c]
-    return _run(make_cell, 4, ["Sigmoid", "Tanh", "Tanh"], inputs, states, _Options.parse(attributes))
+    return _run(make_cell, 4, ["Sigmoid", "Tanh", "Tanh"], inputs, states, _Options.parse(attributes), multiply)
