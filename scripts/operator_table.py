@@ -27,6 +27,32 @@ Tensors may be bool, any integer type, float16, bfloat16, float32 or float64. Th
 storage: they can be cast, moved and quantized. Strings and complex numbers are refused. Sequences and optionals work
 inside a graph, but not as its inputs or outputs.
 
+Float16 values stay in float32 between operators, in subgraphs too, so a norm that is written out does not overflow.
+They are rounded at a Cast to float16, at the model's outputs, around QuantizeLinear, DequantizeLinear and
+[your own operators](adding-an-operator.md), and where Gather, Concat or the like moves a large float16 constant.
+
+## Sizes that share a name
+
+Axes of the inputs that share a name must be equal where the graph matches or broadcasts them, and then a 1 against
+another size is an error too. Otherwise they may differ, and `model.inputs` numbers the later ones: `sequence`,
+`sequence_2`. A name that you give in `shapes=` always stands for one size.
+
+## ONNX Runtime's operators
+
+The `com.microsoft` operators listed below follow ONNX Runtime 1.32's schemas, and need no import of their domain. They
+include all that `quantize_dynamic` writes by default. These features are refused by name:
+
+| Operator | Refused |
+|---|---|
+| Attention, QAttention | `do_rotary`, `past_present_share_buffer`, and masks of rank 4 or of 3 * batch + 2 positions |
+| MultiHeadAttention | `past_sequence_length`, `cache_indirection`, the output `qk`, and the same masks |
+| GroupQueryAttention | A quantized cache, and `sliding_window_cache` |
+| RotaryEmbedding | `is_packed_batching`, and a `scale` other than 1 |
+| MatMulNBits | `weight_prepacked` |
+
+With `rotary_embedding_dim` and caches of half the head size, RotaryEmbedding reads them as ONNX Runtime's CPU does: as
+one run of rows that are each half of `rotary_embedding_dim` long.
+
 ## What a run may decide
 
 | What depends on the inputs | Examples | Effect |
@@ -43,6 +69,8 @@ inside a graph, but not as its inputs or outputs.
 | Loop without a `cond` input | The body's condition is ignored, as the specification says. |
 | Integer Div or Mod by 0 | The result is 0. |
 | Cast from a float that an integer type cannot hold | It saturates, and NaN gives 0. The 4- and 2-bit types follow the installed ml_dtypes. |
+| Atan(y / x), with pi added or subtracted by the signs of x and y, as PyTorch exports atan2 | It is atan2: 0 or ±pi at the origin, not NaN, and a zero's sign picks the side. |
+| MatMulNBits with `g_idx` and packed zero points | The zero points count. ONNX Runtime's CPU ignores them. |
 | Random operators | The distributions are ONNX's; the draws are netkiln's own. |
 
 ## Limits

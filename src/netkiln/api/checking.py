@@ -6,11 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from netkiln.base import dtypes
-from netkiln.base.dtypes import FLOAT32, Array, DType
+from netkiln.base.dtypes import FLOAT16, FLOAT32, Array, DType
 from netkiln.compiler import Build
 from netkiln.formats.kiln import Artifact
 from netkiln.ir import Graph
 from netkiln.lang import Target
+from netkiln.lang.casts import BFLOAT16
 from netkiln.ops.core import CONSTANT, PLACEHOLDER
 from netkiln.ops.reference import evaluate
 
@@ -52,12 +53,20 @@ def compare(name: str, actual: Array, expected: Array, precision: DType) -> Diff
     return Difference(name, np.inf if np.isnan(error) else max(float(error), 1e-300), tolerance)
 
 
+def _coarsest_type(graph: Graph, precision: DType) -> DType:
+    """Rounding to 16 bits anywhere can turn a last-place difference into a whole step, whatever the outputs' type."""
+    types = {value.dtype for node in graph.nodes if node.op is not CONSTANT for value in node.outputs}
+    inner = [_coarsest_type(each, precision) for node in graph.nodes for each in node.subgraphs]
+    return min([precision, *inner, *(types & {FLOAT16, BFLOAT16})], key=dtypes.significand_bits)
+
+
 def check(
     graph: Graph, inputs: Mapping[str, Array], target: Target, run: Runner, precision: DType = FLOAT32
 ) -> Verdict:
     artifact = Build(graph, target, precision).artifact()
     actual, expected = run(artifact), evaluate(graph, inputs)
-    outputs = [compare(name, actual[name], expected[name], precision) for name in graph.outputs]
+    coarsest = _coarsest_type(graph, precision)
+    outputs = [compare(name, actual[name], expected[name], coarsest) for name in graph.outputs]
     if all(each.agrees for each in outputs):
         return Verdict(outputs)
 
@@ -67,7 +76,7 @@ def check(
 
     def first_among(names: list[str]) -> Difference | None:
         actual = run(Build(graph.with_outputs({name: values[name] for name in names}), target, precision).artifact())
-        differences = (compare(name, actual[name], expected[name], precision) for name in names)
+        differences = (compare(name, actual[name], expected[name], coarsest) for name in names)
         return next((each for each in differences if not each.agrees), None)
 
     if first := first_among(list(values)):

@@ -14,6 +14,13 @@ def check_input_names(given: Collection[str], names: Collection[str]) -> None:
         raise InputError(f"the model has no input '{min(unknown)}'; its inputs are {', '.join(map(repr, names))}")
 
 
+def check_fits(name: str, declared: NamedShape, given: NamedShape) -> None:
+    if len(declared) != len(given) or any(isinstance(a, int) and a != b for a, b in zip(declared, given, strict=True)):
+        raise InputError(
+            f"input '{name}' cannot have shape {format_shape(given)}: the model takes {format_shape(declared)}"
+        )
+
+
 def size_replacements(
     declared: Mapping[str, NamedShape], given: Mapping[str, NamedShape]
 ) -> dict[int | str, int | str]:
@@ -21,10 +28,7 @@ def size_replacements(
     replacements: dict[int | str, int | str] = {}
     for name in filter(declared.__contains__, given):
         old, new = declared[name], given[name]
-        if len(old) != len(new) or any(isinstance(a, int) and a != b for a, b in zip(old, new, strict=True)):
-            raise InputError(
-                f"input '{name}' cannot have shape {format_shape(new)}: the model takes {format_shape(old)}"
-            )
+        check_fits(name, old, new)
         for size, wanted in zip(old, new, strict=True):
             if wanted != size and replacements.setdefault(size, wanted) != wanted:
                 raise InputError(f"the size '{size}' is given as {replacements[size]}, and as {wanted} in '{name}'")

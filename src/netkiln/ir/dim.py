@@ -258,6 +258,11 @@ def broadcast(*sizes: Size) -> Size:
     return _call("broadcast", parts) if len(parts) > 1 else parts[0] if parts else 1
 
 
+def limits_of(size: Size) -> tuple[Size, ...]:
+    """The sizes of which `size` is the least, if it is a minimum."""
+    return _arguments(size, "min")
+
+
 def is_nonnegative(size: Size, effort: int = 3) -> bool:
     """Whether `size >= 0` can be proved."""
     low, high = bounds(size)

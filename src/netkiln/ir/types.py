@@ -63,6 +63,7 @@ class Requirement:
     message: str
     sizes: tuple[Size, Size]
     origin: str = ""
+    matches_sizes: bool = False  # whether it says that `sizes` are equal, or that the first broadcasts to the second
 
     @property
     def symbols(self) -> frozenset[Symbol]:
@@ -81,11 +82,13 @@ class Needs:
         self.origin = origin
         self.undecided: list[Requirement] = []
 
-    def nonnegative(self, margin: Size, message: str, first: Size = 0, second: Size = 0) -> None:
+    def nonnegative(
+        self, margin: Size, message: str, first: Size = 0, second: Size = 0, *, matches_sizes: bool = False
+    ) -> None:
         if dim.bounds(margin)[1] < 0:
             raise ModelError(fill_message(message, first, second))
         if not dim.is_nonnegative(margin):
-            self.undecided.append(Requirement(margin, message, (first, second), self.origin))
+            self.undecided.append(Requirement(margin, message, (first, second), self.origin, matches_sizes))
 
     def at_least(self, a: Size, b: Size, message: str) -> None:
         self.nonnegative(a - b, message, a, b)
@@ -93,13 +96,14 @@ class Needs:
     def equal(self, a: Size, b: Size, message: str) -> Size:
         """Returns the better known of the two."""
         if a != b:
-            self.nonnegative(dim.minimum(a - b, b - a), message, a, b)
+            self.nonnegative(dim.minimum(a - b, b - a), message, a, b, matches_sizes=True)
         return b if isinstance(b, int) else a
 
     def stretchable(self, size: Size, target: Size) -> None:
         if size not in (1, target):
             margin = dim.maximum(dim.minimum(size - target, target - size), dim.minimum(size - 1, 1 - size))
-            self.nonnegative(margin, "an axis of size {0} cannot be broadcast to size {1}", size, target)
+            message = "an axis of size {0} cannot be broadcast to size {1}"
+            self.nonnegative(margin, message, size, target, matches_sizes=True)
 
     def broadcast(self, *shapes: Shape) -> Shape:
         """The shape that NumPy's broadcasting gives."""

@@ -18,13 +18,17 @@ from netkiln.base.errors import Error, InputError, ModelError, UnsupportedError
 from netkiln.base.limits import MAX_NODES
 from netkiln.frontends.deferred import NotKnown
 from netkiln.frontends.onnx import interface, library
+from netkiln.frontends.onnx.atan2 import Spellings
+from netkiln.frontends.onnx.float16 import Float16, Items
 from netkiln.frontends.onnx.library import Library, Opsets
-from netkiln.frontends.onnx.registry import Body, Item, find_converter
+from netkiln.frontends.onnx.registry import Body, Item, find_converter, is_users
 from netkiln.frontends.onnx.structure import check_nesting, describe, initializer_names, running_order, standard_domain
 from netkiln.frontends.onnx.tensors import read_tensor
 from netkiln.frontends.shapes import NamedShape
 from netkiln.ir import Graph, Value
 from netkiln.ir.node import originating_from
+from netkiln.ops.nn import widening
+from netkiln.ops.numerics import atan2
 
 
 def import_model(
@@ -47,24 +51,36 @@ def import_model(
     declared = interface.declared_inputs(model)
     wanted = _output_names(proto, outputs)
     nodes = running_order(proto.node, [*stored_names, *(info.name for info in declared)], wanted)
-    importer = _Importer(Library(model), folder)
-    importer.library.check_support(nodes, opsets)
-
+    functions = Library(model)
+    functions.check_support(nodes, opsets)
     arrays = {name: np.asarray(array) for name, array in (values or {}).items()}
-    inputs = interface.make_placeholders(declared, {**(shapes or {}), **{n: a.shape for n, a in arrays.items()}})
-    stored = importer.read_initializers(proto)
-    defaults = {name: array for name, array in stored.items() if name in inputs and _fits(array, inputs[name])}
+    stored = _read_initializers(proto, folder)
 
-    scope = _Scope(opsets, names_values=True)
-    for name, array in stored.items():
-        scope.define(name, ops.constant(array))
-    for name, value in inputs.items():
-        scope.define(name, _fixed_input(value, arrays[name]) if name in arrays else value)
-    try:
-        importer.run(nodes, scope)
-    except NotKnown as unknown:
-        raise unknown.as_error(list(inputs.values())) from None
-    return Graph(list(inputs.values()), {name: _output(name, scope) for name in wanted}, defaults=defaults)
+    def build(inputs: dict[str, Value]) -> Graph:
+        defaults = {name: array for name, array in stored.items() if name in inputs and _fits(array, inputs[name])}
+        scope = _Scope(opsets, names_values=True)
+        for name, array in stored.items():
+            scope.define(name, ops.constant(array))
+        for name, value in inputs.items():
+            scope.define(name, _fixed_input(value, arrays[name]) if name in arrays else value)
+        try:
+            _Importer(functions, folder).run(nodes, scope)
+        except NotKnown as unknown:
+            raise unknown.as_error(list(inputs.values())) from None
+        return Graph(list(inputs.values()), {name: _output(name, scope) for name in wanted}, defaults=defaults)
+
+    given = {**(shapes or {}), **{name: array.shape for name, array in arrays.items()}}
+    return interface.build_on_inputs(declared, given, build)
+
+
+def _read_initializers(graph: GraphProto, folder: Path | None) -> dict[str, Array]:
+    arrays: dict[str, Array] = {}
+    for name, tensor in zip(initializer_names(graph), [*graph.initializer, *graph.sparse_initializer], strict=True):
+        with _blaming(f"initializer '{name}'"):
+            if name in arrays:
+                raise ModelError("another initializer has the same name")
+            arrays[name] = read_tensor(tensor, folder)
+    return arrays
 
 
 def _output_names(graph: GraphProto, chosen: Sequence[str] | None) -> list[str]:
@@ -131,6 +147,9 @@ class _Scope:
 
     def define(self, name: str, item: Item | None) -> None:
         self.items[name] = item
+        self.label(name, item)
+
+    def label(self, name: str, item: Item | None) -> None:
         if self.names_values and isinstance(item, Value) and item.name is None:
             item.name = str(name)
 
@@ -156,38 +175,34 @@ class _Importer:
     def __init__(self, functions: Library, folder: Path | None) -> None:
         self.library, self._folder = functions, folder
         self._converted = self._depth = 0
-
-    def read_initializers(self, graph: GraphProto) -> dict[str, Array]:
-        arrays: dict[str, Array] = {}
-        for name, tensor in zip(initializer_names(graph), [*graph.initializer, *graph.sparse_initializer], strict=True):
-            with _blaming(f"initializer '{name}'"):
-                if name in arrays:
-                    raise ModelError("another initializer has the same name")
-                arrays[name] = read_tensor(tensor, self._folder)
-        return arrays
+        self._float16 = Float16()
 
     def run(self, nodes: Sequence[NodeProto], scope: _Scope) -> None:
+        spellings = Spellings(nodes, scope.look_up)
         for node in nodes:
             self._count_node()
             if scope.names_nodes:
                 origin = describe(node)
                 with originating_from(origin), _blaming(f"node {origin}"):
-                    self._run_node(node, scope)
+                    self._run_node(node, scope, spellings)
             else:
-                self._run_node(node, scope)
+                self._run_node(node, scope, spellings)
 
     def _count_node(self) -> None:
         self._converted += 1
         if self._converted > MAX_NODES:
             raise UnsupportedError(library.TOO_MANY_NODES)
 
-    def _run_node(self, node: NodeProto, scope: _Scope) -> None:
+    def _run_node(self, node: NodeProto, scope: _Scope, spellings: Spellings) -> None:
         results = self._apply(node, [scope.look_up(name) if name else None for name in node.input], scope)
+        if operands := spellings.operands(node):
+            results = self._float16.apply("atan2", _atan2_in_place_of, [*operands, results[0]], {})
         for position, name in enumerate(node.output):
             if name and (position >= len(results) or results[position] is None):
                 raise ModelError(f"it has no result for its output '{name}'")
             if name:
-                scope.define(name, results[position])
+                result = scope.items[name] = results[position]
+                scope.label(name, self._float16.unrounded(result) if isinstance(result, Value) else result)
 
     def _apply(self, node: NodeProto, inputs: list[Item | None], scope: _Scope) -> Sequence[Item | None]:
         attributes = scope.attributes_of(node)
@@ -199,8 +214,14 @@ class _Importer:
             _check_attribute_types(attributes, schema)
         if converter := find_converter(domain, node.op_type, opset):
             decoded = {name: self._decode(attribute) for name, attribute in attributes.items()}
-            results = converter(inputs, decoded, {"opset": opset, "outputs": tuple(map(bool, node.output))})
-            return results if isinstance(results, tuple) else [results]
+
+            def convert(items: Items, arguments: Mapping[str, Any]) -> Items:
+                results = converter(items, arguments, {"opset": opset, "outputs": tuple(map(bool, node.output))})
+                return results if isinstance(results, tuple) else [results]
+
+            if is_users(converter):  # it may count on the model's own types
+                return convert(inputs, decoded)
+            return self._float16.apply(node.op_type, convert, inputs, decoded)
         if schema is None or not library.has_body(schema):
             raise UnsupportedError(f"it needs the operator {node.op_type}, which is not supported")
         body = library.standard_body(schema, opset, _as_called(node, schema, inputs, attributes), inputs)
@@ -229,7 +250,8 @@ class _Importer:
     def _run_subgraph(self, graph: GraphProto, outer: _Scope, *inputs: Item) -> list[Item]:
         if len(inputs) != len(graph.input):
             raise ModelError(f"its subgraph takes {len(graph.input)} inputs, not {len(inputs)}")
-        items: dict[str, Item | None] = {name: ops.constant(a) for name, a in self.read_initializers(graph).items()}
+        stored = _read_initializers(graph, self._folder)
+        items: dict[str, Item | None] = {name: ops.constant(array) for name, array in stored.items()}
         items.update(zip((info.name for info in graph.input), inputs, strict=True))
         scope = replace(outer, items=items, outer=outer, names_values=False)
         results = self._run_nested(graph.node, scope, [info.name for info in graph.output])
@@ -263,6 +285,11 @@ class _Importer:
         finally:
             self._depth -= 1
         return [scope.look_up(name) if name else None for name in wanted]
+
+
+def _atan2_in_place_of(items: Sequence[Any], attributes: Mapping[str, Any]) -> Items:
+    y, x, spelled = items
+    return [ops.broadcast_to(widening(atan2)(y, x), spelled.shape)]
 
 
 def _check_attribute_types(attributes: Mapping[str, _Attribute], schema: defs.OpSchema) -> None:

@@ -1,17 +1,18 @@
 """A model's inputs as placeholders, with the shapes that the model and its user give them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from onnx import ModelProto, TypeProto, ValueInfoProto
 
 from netkiln import ops
 from netkiln.base.dtypes import DType
-from netkiln.base.errors import Error, ModelError, UnsupportedError
+from netkiln.base.errors import Error, InputError, ModelError, UnsupportedError
 from netkiln.frontends.deferred import Undecided
+from netkiln.frontends.onnx.size_names import build_with_needed_ties
 from netkiln.frontends.onnx.structure import initializer_names
 from netkiln.frontends.onnx.tensors import dtype_of
-from netkiln.frontends.shapes import NamedShape, check_input_names, size_replacements
-from netkiln.ir import Value
+from netkiln.frontends.shapes import NamedShape, check_fits, check_input_names, size_replacements
+from netkiln.ir import Graph, Value
 
 _NO_NAMES = ("", "?", "None", "-1")
 _OTHER_KINDS = {
@@ -44,7 +45,10 @@ def declared_dtype(info: ValueInfoProto) -> DType:
         raise type(error)(f"input '{info.name}': {error}") from None
 
 
-def make_placeholders(inputs: Sequence[ValueInfoProto], given: Mapping[str, NamedShape]) -> dict[str, Value]:
+def build_on_inputs(
+    inputs: Sequence[ValueInfoProto], given: Mapping[str, NamedShape], build: Callable[[dict[str, Value]], Graph]
+) -> Graph:
+    """What `build` makes of the inputs' placeholders. It may be called again, with other names for their sizes."""
     dtypes = {info.name: declared_dtype(info) for info in inputs}
     if len(dtypes) != len(inputs):
         raise ModelError("two of the model's inputs have one name")
@@ -52,12 +56,23 @@ def make_placeholders(inputs: Sequence[ValueInfoProto], given: Mapping[str, Name
     declared = _declared_shapes(inputs)
     if unranked := [name for name in dtypes if name not in declared and name not in given]:
         raise Undecided(f"the model does not state the rank of input '{unranked[0]}'", shapes=frozenset(unranked))
-    replacements = size_replacements(declared, given)
-    placeholders = {}
-    for name, dtype in dtypes.items():
-        shape = declared[name] if name in declared else given[name]
-        placeholders[name] = ops.placeholder(name, [replacements.get(size, size) for size in shape], dtype)
-    return placeholders
+    for name in filter(declared.__contains__, given):
+        check_fits(name, declared[name], given[name])
+
+    def with_placeholders(shapes: Mapping[str, NamedShape]) -> Graph:
+        return build({name: ops.placeholder(name, shapes[name], dtype) for name, dtype in dtypes.items()})
+
+    binding = {size for shape in given.values() for size in shape}
+    try:
+        replacements = size_replacements(declared, given)
+    except InputError as conflict:  # one name was given as two sizes, which the graph may allow
+        try:
+            return build_with_needed_ties(with_placeholders, {**declared, **given}, binding)
+        except ModelError:
+            raise conflict from None
+    shapes = {name: declared[name] if name in declared else given[name] for name in dtypes}
+    replaced = {name: [replacements.get(size, size) for size in shape] for name, shape in shapes.items()}
+    return build_with_needed_ties(with_placeholders, replaced, binding)
 
 
 def _declared_shapes(inputs: Sequence[ValueInfoProto]) -> dict[str, NamedShape]:

@@ -117,3 +117,7 @@ def onnx_op(since: int = 1, *, domain: str = "", name: str | None = None) -> Cal
 def find_converter(domain: str, op_type: str, opset: int) -> Converter | None:
     versions = *USERS_CONVERTERS.get((domain, op_type), ()), *CONVERTERS.get((domain, op_type), ())
     return next((each for each in versions if each.since <= opset), None)
+
+
+def is_users(converter: Converter) -> bool:
+    return any(converter in versions for versions in USERS_CONVERTERS.values())
