@@ -79,6 +79,8 @@ def test_inner_values_keep_their_names_and_types():
         "turned = Transpose(table)  y = Gather<axis = 1>(turned, ids)",
         "twice = Add(table, table)  y = Gather(twice, ids)",
         "square = Mul(x, x)  y = Concat<axis = 0>(square, table)",
+        "heads = Concat<axis = 1>(x, x)  zero = Constant<value_ints = [0]>()  rows = Unsqueeze(heads, zero)"
+        "  y = com.microsoft.RotaryEmbedding(rows, zero, table, table)",
     ],
 )
 def test_tables_are_stored_in_float16(nodes):

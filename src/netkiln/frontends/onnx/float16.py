@@ -25,9 +25,11 @@ _NARROW_INPUTS: dict[str, Container[int]] = {
     "DequantizeLinear": {1},
     "EmbedLayerNormalization": {2, 3, 4},
     "GatherBlockQuantized": {2},
+    "GroupQueryAttention": {7, 8},
     "QuantizeLinear": {0, 1},
+    "RotaryEmbedding": {1, 2, 3},  # the caches, in either domain's order
 }
-# These only move elements. Where they move a weight they work in float16, or it would be stored at twice its size.
+# These only move elements. They work in float16 if nothing is lost, or if a weight would be stored at twice its size.
 _MOVING = (
     *("Compress", "Concat", "Expand", "Flatten", "Gather", "GatherElements", "GatherND", "Identity", "Pad", "Reshape"),
     *("Scatter", "ScatterElements", "ScatterND", "Slice", "Split", "Squeeze", "TensorScatter", "Tile", "Transpose"),
@@ -51,11 +53,12 @@ class Float16:
         values = _values_in(inputs)
         weights = [value for value in values if self._is_weight(value)]
         is_constant = all(value.op is CONSTANT or value in self._from_weights for value in values)
-        is_folded_wide = is_constant and any(value in self._unrounded for value in weights)
-        moves_weight = op_type in _MOVING and any(value.dtype == FLOAT16 for value in weights) and not is_folded_wide
+        is_exact = not any(value in self._unrounded for value in values)
+        stores_weight = not is_constant and any(value.dtype == FLOAT16 for value in weights)
+        stays_narrow = op_type in _MOVING and (is_exact or stores_weight)
 
         results = operator(inputs, attributes)
-        if not moves_weight and any(value.dtype == FLOAT16 for value in values):
+        if not stays_narrow and any(value.dtype == FLOAT16 for value in values):
             # The first results only tell the types, which the float32 run cannot.
             narrow = _NARROW_INPUTS.get(op_type, ())
             wide = [item if position in narrow else self._widen(item) for position, item in enumerate(inputs)]
