@@ -1,11 +1,13 @@
 """The device from a process's start to its end. `test_device.py` runs this."""
 
 import atexit
+import gc
+import itertools
 import os
 import signal
+import sys
 import threading
 import warnings
-from contextlib import suppress
 
 import torch
 
@@ -28,13 +30,37 @@ large = torch.ones(500_000, requires_grad=True)
 large.to("board").sum().backward()
 assert large.grad.equal(large)
 
-signal.signal(signal.SIGALRM, signal.default_int_handler)  # as Ctrl-C, which may come at any moment
 small = torch.ones(3, requires_grad=True)
-for microseconds in range(1, 1000, 10):
-    with suppress(KeyboardInterrupt):
-        signal.setitimer(signal.ITIMER_REAL, microseconds / 1e6)
-        for _ in range(1000):
-            small.to("board").sum().backward()
+
+
+def is_interrupted_at(place):
+    """Ctrl-C may come at any moment. Python notices it as a function starts or a native one returns: count those."""
+    places, heard = itertools.count(), []
+
+    def count(frame, event, argument):
+        if event in ("call", "c_return") and next(places) == place:
+            signal.raise_signal(signal.SIGINT)
+
+    sys.unraisablehook = lambda dropped: heard.append(dropped.exc_type)  # Python drops what a finalizer raises
+    gc.disable()  # or the places would depend on when it runs
+    try:
+        sys.setprofile(count)
+        small.to("board").sum().backward()
+        sys.setprofile(None)
+    except KeyboardInterrupt:
+        heard.append(KeyboardInterrupt)
+    gc.enable()
+    sys.unraisablehook = sys.__unraisablehook__
+    assert heard == [KeyboardInterrupt] * (next(places) > place), (place, heard)
+    return bool(heard)
+
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+for _ in range(2):  # as the caches fill, and when they are full
+    assert len(list(itertools.takewhile(is_interrupted_at, itertools.count()))) > 100
+    small.grad = None
+    small.to("board").sum().backward()
+    assert small.grad.tolist() == [1, 1, 1]
 
 x, started, stop = large.detach().to("board"), threading.Event(), threading.Event()
 

@@ -44,6 +44,8 @@ class _Loan:
 
     def __del__(self, free: Any = _free, limit: int = cpu.memory_bytes() // _POOLED_SHARE) -> None:
         # The defaults outlive this module's globals, which go early when the interpreter exits.
+        if not hasattr(self, "pages"):  # Ctrl-C came as it was being made
+            return
         held = length = len(self.pages)
         for each, blocks in list(free.items()):
             held += each * len(blocks)
