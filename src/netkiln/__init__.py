@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from netkiln.base.errors import Error
+from netkiln.base.system import check_system as _check_system
 
 if TYPE_CHECKING:
     from netkiln import ops, params
@@ -14,6 +15,8 @@ if TYPE_CHECKING:
     from netkiln.remote.board import connect
 
 __all__ = ["Error", "Graph", "Model", "compile", "connect", "load", "ops", "params", "quantize"]
+
+_check_system()
 
 # Each loads on first use, so that running a compiled model imports neither onnx nor the compiler.
 _HOMES = {
