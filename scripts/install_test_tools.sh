@@ -1,26 +1,64 @@
 #!/bin/sh
-# The tests of boards need qemu-user and an ssh server. This installs them where it can, or says what would.
+# The tests need qemu-user, OpenSSH and openssl. This unpacks those that are not on the PATH into .tools, where the tests
+# look. It needs no root, and installs and starts nothing. With --all it unpacks them even if they are on the PATH.
 set -eu
+tools="$(cd "$(dirname "$0")/.." && pwd)/.tools"
+PATH="$tools/bin:$PATH:/usr/sbin"
+option=${1:-}
+packages=
+programs=
 
-has() { PATH="$PATH:/usr/sbin" command -v "$1" >/dev/null; }
+# Takes some packages, and then the programs that they bring.
+need() {
+  from=$1
+  shift
+  for program; do
+    if [ "$option" = --all ] || ! command -v "$program" >/dev/null; then
+      packages="$packages $from"
+      programs="$programs $program"
+    fi
+  done
+}
 
-if has qemu-ppc && has sshd && has ssh; then
-  exit 0
-fi
-if has apt-get; then
-  install="apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -y -qq \
---no-install-recommends qemu-user openssh-client openssh-server"
-elif has dnf; then
-  install="dnf install -y qemu-user openssh-clients openssh-server"
-else
-  echo "The tests need qemu-user and OpenSSH's client and server. Install them with your package manager." >&2
+need qemu-user qemu-aarch64 qemu-arm qemu-ppc qemu-riscv64 qemu-s390x qemu-x86_64
+need openssh-client ssh ssh-keygen
+need openssl openssl
+case $(getent passwd "$(id -u)" 2>/dev/null) in
+*/nologin | */false) [ -e "$tools/bin/sshd" ] || option=--all ;; # the system's sshd would not let this user in
+esac
+need "openssh-server libnss-wrapper" sshd
+[ -n "$programs" ] || exit 0
+
+if ! command -v apt-get >/dev/null; then
+  echo "The tests need these programs on the PATH:$programs" >&2
+  echo "Install qemu-user, OpenSSH's client and server, and openssl. The ssh service need not be enabled." >&2
   exit 1
 fi
-if [ "$(id -u)" = 0 ]; then
-  sh -c "$install"
-elif has sudo && sudo -n true 2>/dev/null; then
-  sudo sh -c "$install"
-else
-  printf 'The tests need qemu-user and an ssh server. Install them with:\n  sudo sh -c "%s"\n' "$install" >&2
-  exit 1
-fi
+
+echo "Unpacking into $tools:$programs"
+rm -rf "$tools/apt"
+mkdir -p "$tools/apt/lists/partial" "$tools/apt/archives/partial" "$tools/root" "$tools/bin"
+# apt still reads the system's sources and what is installed, so it also fetches the libraries that are lacking.
+cat >"$tools/apt/config" <<END
+Dir::State::Lists "$tools/apt/lists";
+Dir::Cache "$tools/apt";
+Dir::Cache::Archives "$tools/apt/archives";
+Dir::Log "$tools/apt";
+Debug::NoLocking "true";
+APT::Sandbox::User "$(id -un)";
+#clear APT::Update::Pre-Invoke;
+#clear APT::Update::Post-Invoke;
+#clear APT::Update::Post-Invoke-Success;
+END
+apt-get -c "$tools/apt/config" -qq update || echo "Going on with the sources that answered." >&2
+apt-get -c "$tools/apt/config" -qq install --download-only --reinstall --no-install-recommends $packages
+for package in "$tools"/apt/archives/*.deb; do
+  dpkg-deb --extract "$package" "$tools/root"
+done
+rm -rf "$tools/apt"
+
+for program in $programs; do
+  cp "$(dirname "$0")/unpacked_tool.sh" "$tools/bin/.draft"
+  chmod 755 "$tools/bin/.draft"
+  mv "$tools/bin/.draft" "$tools/bin/$program"
+done

@@ -1,7 +1,7 @@
 """Boards to test with, all on this machine, and models to put on them."""
 
-import getpass
 import os
+import pwd
 import shutil
 import socket
 import subprocess
@@ -25,11 +25,13 @@ FOREIGN = ["aarch64", "armv7", "riscv64", "powerpc", "s390x"]
 TOKEN = "a token for the tests"
 X = {"x": np.arange(8, dtype=np.float32).reshape(2, 4)}
 
+_reserved = []
 
-def require(program, package):
+
+def require(program):
     path = shutil.which(program, path=f"{os.environ['PATH']}:/usr/sbin")
     if path is None:
-        pytest.fail(f"{program} is missing. Install it with 'sudo apt-get install {package}'.", pytrace=False)
+        pytest.fail(f"{program} is missing. 'sh scripts/install_test_tools.sh' fetches it.", pytrace=False)
     return path
 
 
@@ -64,7 +66,7 @@ def programs_in(folder):
     return found
 
 
-def wait_until(condition, seconds=10):
+def wait_until(condition, seconds=120):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "waited in vain"
@@ -77,8 +79,11 @@ def assert_nothing_left(folder):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    """It stays bound, so that the system gives it to nobody else. It refuses connections until a server takes it."""
+    _reserved.append(keeper := socket.socket())
+    keeper.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    keeper.bind(("127.0.0.1", 0))
+    return keeper.getsockname()[1]
 
 
 @contextmanager
@@ -104,7 +109,7 @@ def agent_process(folder, launcher="qemu-ppc", token=TOKEN):
 @contextmanager
 def ssh_server(folder):
     """Gives its URL. `folder` gets the board's store, and `bin/ssh`, which knows the keys and reads no other file."""
-    sshd, ssh, port = require("sshd", "openssh-server"), require("ssh", "openssh-client"), free_port()
+    sshd, ssh, port = require("sshd"), require("ssh"), free_port()
     for name in ("host_key", "user_key"):
         subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", folder / name], check=True)
     if os.geteuid() == 0:
@@ -119,7 +124,7 @@ def ssh_server(folder):
         f"IdentityFile {folder}/user_key\nIdentitiesOnly yes\nIdentityAgent none\nBatchMode yes\n"
         f"UserKnownHostsFile {folder}/known_hosts\nGlobalKnownHostsFile none\nRequestTTY force\n"
     )
-    write_script(folder / "bin" / "ssh", f'exec {ssh} -F {folder}/ssh_config "$@"')
+    write_script(folder / "bin" / "ssh", f'exec "{ssh}" -F {folder}/ssh_config "$@"')
 
     def is_listening():
         assert server.poll() is None, "sshd did not start"
@@ -128,7 +133,7 @@ def ssh_server(folder):
 
     with running([sshd, "-D", "-e", "-f", folder / "sshd_config"]) as server:
         wait_until(is_listening)
-        yield f"ssh://{getpass.getuser()}@127.0.0.1:{port}"
+        yield f"ssh://{pwd.getpwuid(os.geteuid()).pw_name}@127.0.0.1:{port}"
 
 
 def write_script(path, body):

@@ -14,13 +14,13 @@ class Place(NamedTuple):
 
 @pytest.fixture
 def qemu():
-    require("qemu-ppc", "qemu-user")
+    require("qemu-ppc")
     return Place("qemu://powerpc", Path(os.environ["NETKILN_CACHE_DIR"]))
 
 
 @pytest.fixture(scope="session")
 def shared_agent(tmp_path_factory):
-    require("qemu-ppc", "qemu-user")
+    require("qemu-ppc")
     folder = tmp_path_factory.mktemp("agent")
     with agent_process(folder) as process:
         yield Place(process.url, folder)

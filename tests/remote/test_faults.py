@@ -25,8 +25,11 @@ from tests.remote.boards import (
 
 @pytest.mark.parametrize(("fault", "message"), [("crash", "crashed on a bad memory"), ("hang", "not finish in 0.5 s")])
 def test_a_faulty_model_is_reported_and_the_board_goes_on(place, fault, message):
-    with nk.connect(place.url, timeout=0.5) as board:
-        healthy, remote = board.load(dense(board.target)), board.load(faulty(board.target, fault))
+    with nk.connect(place.url) as board:
+        healthy = board.load(dense(board.target))
+        if fault == "hang":
+            board._timeout = 0.5  # for it alone: on a busy machine, the others may need longer
+        remote = board.load(faulty(board.target, fault))
         with pytest.raises(nk.Error, match=message):
             remote.run(X)
         with pytest.raises(nk.Error, match="load it again"):
@@ -66,9 +69,10 @@ def test_a_model_that_hangs_ends_with_its_client(place, tmp_path):
     assert_nothing_left(place.folder)
 
 
-def test_a_frozen_program_is_given_up(agent, impatient):
-    with nk.connect(agent.url, timeout=0.1) as board:
+def test_a_frozen_program_is_given_up(agent):
+    with nk.connect(agent.url) as board:
         remote = board.load(dense(board.target))
+        remote._runner._channel.seconds = 0.5  # only now, since loading may be slow on a busy machine
         (process,) = programs_in(agent.folder)
         os.kill(process, signal.SIGSTOP)
         with pytest.raises(nk.Error, match="did not answer in time"):
@@ -109,7 +113,7 @@ def test_signs_of_life_do_not_buy_time_for_ever(qemu, impatient, tmp_path, monke
 
 
 def test_a_program_for_the_wrong_cpu_is_reported(qemu, tmp_path, monkeypatch):
-    write_script(tmp_path / "qemu-ppc", f'exec {require("qemu-s390x", "qemu-user")} "$@"')
+    write_script(tmp_path / "qemu-ppc", f'exec {require("qemu-s390x")} "$@"')
     put_first_on_path(monkeypatch, tmp_path)
     with nk.connect(qemu.url) as board, pytest.raises(nk.Error, match="Invalid ELF image"):
         board.load(dense(board.target))

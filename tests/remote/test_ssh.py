@@ -59,13 +59,15 @@ def test_a_full_disk_is_reported(mock_ssh, tmp_path):
         assert_nothing_left(tmp_path)
 
 
-@pytest.mark.parametrize(
-    ("script", "message"),
-    [("cat >/dev/null", "did not answer in time"), ("exec yes", "without end"), ("echo No entry", "status 0")],
-)
-def test_a_login_that_gives_no_shell(mock_ssh, impatient, script, message):
+@pytest.mark.parametrize(("script", "message"), [("exec yes", "without end"), ("echo No entry", "status 0")])
+def test_a_login_that_gives_no_shell(mock_ssh, script, message):
     with pytest.raises(nk.Error, match=message):
-        nk.connect(mock_ssh(script), timeout=0.1)
+        nk.connect(mock_ssh(script))
+
+
+def test_a_login_that_says_nothing(mock_ssh, impatient):
+    with pytest.raises(nk.Error, match="did not answer in time"):
+        nk.connect(mock_ssh("cat >/dev/null"), timeout=0.1)
 
 
 @pytest.mark.parametrize(

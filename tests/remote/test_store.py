@@ -54,7 +54,7 @@ def test_the_store_is_bounded(qemu, monkeypatch):
 
 
 def test_a_full_disk_is_reported(qemu, tmp_path, monkeypatch):
-    write_script(tmp_path / "qemu-ppc", f'ulimit -f 10; exec {require("qemu-ppc", "qemu-user")} "$@"')
+    write_script(tmp_path / "qemu-ppc", f'ulimit -f 10; exec {require("qemu-ppc")} "$@"')
     put_first_on_path(monkeypatch, tmp_path)
     with pytest.raises(nk.Error, match=r"cannot store the weights in .* disk full"):
         deploy(qemu.url, seed=3, columns=20_000)
