@@ -1,3 +1,7 @@
+import random
+import sys
+
+import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -5,6 +9,15 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    """What a test draws depends neither on luck nor on the tests before it."""
+    random.seed(0)
+    np.random.seed(0)
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(0)
 
 
 @pytest.fixture(autouse=True, scope="session")

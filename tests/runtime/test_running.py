@@ -138,7 +138,14 @@ print("done")
 
 
 def test_an_idle_model_uses_no_cpu(model, tmp_path):
-    script = "run(); time.sleep(0.3); start = time.process_time(); time.sleep(0.5); print(time.process_time() - start)"
+    script = """
+run()
+for _ in range(20):  # the threads spin for a while first, which takes longer on a busy machine
+    start = time.process_time()
+    time.sleep(0.5)
+    if (used := time.process_time() - start) < 0.01: break
+print(used)
+"""
     assert float(in_new_process(model, tmp_path, script)) < 0.01
 
 

@@ -134,10 +134,12 @@ async def test_version_policies_and_gpu_settings(tmp_path, add, caplog):
 
 @in_event_loop
 async def test_batches_join_alike_requests_and_a_bad_one_fails_alone(tmp_path, add):
-    batching = "max_batch_size: 4 dynamic_batching { max_queue_delay_microseconds: 50000 }"
-    add("double", SCALE.format(2), batching)
-    add("table", LOOK_UP, batching)
+    batching = "dynamic_batching { max_queue_delay_microseconds: 600000000 }"  # so a batch leaves only when it is full
+    add("double", SCALE.format(2), f"max_batch_size: 4 {batching}")
+    add("table", LOOK_UP, f"max_batch_size: 3 {batching}")
+    add("patient", SCALE.format(2), "max_batch_size: 4 dynamic_batching { max_queue_delay_microseconds: 1000 }")
     core = await started(tmp_path)
+    assert await call(core, "patient", [[1]]) == [[2]]
     rows = [[[n] * (1 + n % 2)] for n in range(16)]
     assert await asyncio.gather(*(call(core, "double", x) for x in rows)) == [[[2 * n for n in x[0]]] for x in rows]
     assert {size: each.count for size, each in core.catalog.find("double").statistics.batches.items()} == {4: 4}
@@ -249,6 +251,8 @@ async def test_reloads_under_traffic_drop_nothing_and_a_failed_one_changes_nothi
     (tmp_path / "model/3/model.onnx").write_text("not a model")
     with pytest.raises(ServeError, match="not an ONNX model"):
         await core.control.load("model")
+    while 3 not in seen:
+        await asyncio.sleep(0.005)
     last = asyncio.ensure_future(call(core, "model", [[2]]))
     await asyncio.sleep(0)
     is_over = True
