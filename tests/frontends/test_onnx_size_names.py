@@ -25,6 +25,12 @@ def test_they_may_be_fixed_apart():
     assert np.array_equal(model.run(UNEQUAL)["y"], np.hstack(list(UNEQUAL.values())))
 
 
+def test_they_may_differ_in_a_model_that_compiles_as_it_runs():
+    model = parse("g (float[n] a, float[n] b) => (y) { s = Squeeze(a)  y = Concat<axis = 0>(s, b) }")
+    inputs = {"a": floats(3), "b": floats(2)}
+    assert np.array_equal(nk.compile(model).run(inputs)["y"], np.hstack(list(inputs.values())))
+
+
 def test_a_name_from_the_user_binds():
     with pytest.raises(nk.Error, match="'n' is 5 in input 'past', but 3 in input 'new'"):
         nk.compile(JOIN, shapes=dict.fromkeys(UNEQUAL, ("batch", "n"))).run(UNEQUAL)

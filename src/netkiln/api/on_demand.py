@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from netkiln.api.model import CompiledModel, Model
-from netkiln.api.sources import OnnxSource, Request
+from netkiln.api.sources import OnnxSource, Request, Shapes
 from netkiln.base.dtypes import Array
 from netkiln.base.errors import UnsupportedError
 from netkiln.base.files import PathLike
@@ -67,8 +67,19 @@ class OnDemandModel(Model):
         def given(name: str) -> Array:
             return arrays[name] if name in arrays else default_of(source.proto, source.folder, name)
 
-        shapes = {**self._request.shapes, **{name: given(name).shape for name in self._shapes}}
+        fixed = {name: given(name).shape for name in self._shapes}
+        shapes = {**self._at_odds_with(fixed, arrays), **self._request.shapes, **fixed}
         return replace(self._request, shapes=shapes, values={name: given(name) for name in self._values})
+
+    def _at_odds_with(self, fixed: Mapping[str, tuple[int, ...]], arrays: Mapping[str, Array]) -> Shapes:
+        """Fixing a size fixes it wherever its name is, so an input that has another size there must be fixed too."""
+        declared = {each.name: each.shape for each in self._inputs}
+        sizes = {a: b for name in fixed for a, b in zip(declared[name], fixed[name], strict=False) if a != "?"}
+        return {
+            name: array.shape
+            for name, array in arrays.items()
+            if any(sizes.get(a, b) != b for a, b in zip(declared[name], array.shape, strict=False))
+        }
 
     def _variant_for(self, arrays: Mapping[str, Array]) -> CompiledModel:
         while True:
