@@ -150,6 +150,25 @@ def test_stalled_and_idle_clients_are_dropped_but_not_those_who_wait(tmp_path, g
     uvloop.run(run())
 
 
+def test_a_slow_reader_of_a_large_reply_has_not_stalled(tmp_path):
+    async def run():
+        async with application(tmp_path, "counting") as (app, bound):
+            server = listener.Listener(app, bound, None, 1)
+            await server.start()
+            request = post(json_request([2**24], "INT32", parameters={"binary_data_output": True}), "counting")
+            reader, writer = await sent(bound, request)
+            for _ in range(4):
+                await reader.readexactly(2**24)  # more than the system's buffers hold
+                await asyncio.sleep(0.02)
+                for connection in server.server_state.connections:
+                    connection.end_if_stalled()
+            writer.close()
+            await server.stop()
+            assert (app.room, app.unread.held) == (SETTINGS.max_held_bytes, 0)
+
+    uvloop.run(run())
+
+
 def test_the_application_runs_under_a_prefix_on_any_asgi_server(tmp_path):
     async def run():
         async with application(tmp_path, "counting") as (app, bound):

@@ -161,27 +161,31 @@ def test_unread_grpc_replies_count_against_a_limit(server, stub, method):
     wait_until(is_answered)
 
 
-def test_the_soft_limit_on_files_is_raised_and_probes_get_past_the_hard_one(tmp_path):
+@pytest.mark.parametrize("has_tls", [False, True])
+def test_the_soft_limit_on_files_is_raised_and_probes_get_past_the_hard_one(tmp_path, has_tls):
     def limit_files():
         resource.setrlimit(resource.RLIMIT_NOFILE, (64, 300))
 
     models = write_repository(tmp_path / "models", "blank")
-    with serving(tmp_path / "log", models, preexec_fn=limit_files) as server:
+    certificate, key = self_signed(tmp_path, "server")
+    flags = ["--tls-cert", certificate, "--tls-key", key] * has_tls
+    with serving(tmp_path / "log", models, *flags, preexec_fn=limit_files) as server:
+        server.trust = ssl.create_default_context(cafile=certificate) if has_tls else None
         stated = int(re.search(r"(\d+) for HTTP", server.log.read_text())[1])
         assert stated > 64
         with ExitStack() as clients:
             admitted = [clients.enter_context(closing(server.connect())) for _ in range(stated)]
             for client in admitted:
                 client.connect()
-            for endpoint in ("HTTP", "gRPC", "metrics"):
-                for _ in range(100):
-                    clients.enter_context(connect(server, endpoint))
+            for endpoint in ["HTTP", "HTTP", "gRPC", "metrics"] * 100:
+                clients.enter_context(connect(server, endpoint))
             assert server.call("GET", "/v2/health/live")[0] == 200
             assert infer(server, "blank", 1)[0] == 503
             for client in admitted:
                 client.request("POST", "/v2/models/blank/infer", json_request([1], "INT64"))
                 assert client.getresponse().status == 200
         wait_until(lambda: server.call("GET", "/v2/health/live")[0] == infer(server, "blank", 1)[0] == 200)
-        with open_channel(server) as channel:
+        secure = grpc.ssl_channel_credentials(certificate.read_bytes())
+        with grpc.secure_channel(server.addresses["gRPC"], secure) if has_tls else open_channel(server) as channel:
             live = service_pb2_grpc.GRPCInferenceServiceStub(channel).ServerLive
             assert live(service_pb2.ServerLiveRequest(), wait_for_ready=True, timeout=120).live

@@ -1,6 +1,6 @@
 """The limit on a listener's connections. A few more may stay for a moment, so that health probes are still answered."""
 
-import asyncio
+from collections.abc import Callable, Hashable
 
 MAX_CONNECTIONS = 10_000
 MAX_SURPLUS = 16
@@ -9,22 +9,20 @@ MAX_SURPLUS = 16
 class Admission:
     def __init__(self) -> None:
         self.limit = MAX_CONNECTIONS
-        self._admitted: set[asyncio.Transport] = set()
-        self._surplus: dict[asyncio.Transport, None] = {}  # oldest first
+        self._admitted: set[Hashable] = set()
+        self._surplus: dict[Hashable, Callable[[], object]] = {}  # oldest first, each with what ends it
 
-    def admit(self, transport: asyncio.Transport) -> bool:
+    def admit(self, connection: Hashable, end: Callable[[], object]) -> bool:
         """If there is no room, it takes the place of the connection that has been surplus for longest."""
-        if len(self._admitted) < self.limit:
-            self._surplus.pop(transport, None)
-            self._admitted.add(transport)
+        if connection in self._admitted or len(self._admitted) < self.limit:
+            self._surplus.pop(connection, None)
+            self._admitted.add(connection)
             return True
-        self._surplus[transport] = None
+        self._surplus[connection] = end
         if len(self._surplus) > MAX_SURPLUS:
-            oldest = next(iter(self._surplus))
-            del self._surplus[oldest]
-            oldest.abort()
+            self._surplus.pop(next(iter(self._surplus)))()
         return False
 
-    def forget(self, transport: asyncio.Transport) -> None:
-        self._admitted.discard(transport)
-        self._surplus.pop(transport, None)
+    def forget(self, connection: Hashable) -> None:
+        self._surplus.pop(connection, None)
+        self._admitted.discard(connection)

@@ -30,7 +30,7 @@ class GuardedConnection(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self._is_admitted = self._admission.admit(transport)
+        self._is_admitted = self._admission.admit(self, transport.abort)
 
     def resume_writing(self) -> None:
         self._silent_checks = -1
@@ -38,7 +38,7 @@ class GuardedConnection(HttpToolsProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
-        self._admission.forget(self.transport)
+        self._admission.forget(self)
         if self._running and not self._running.response_complete:
             self._running.disconnected = True
             self._running.message_event.set()
@@ -64,7 +64,7 @@ class GuardedConnection(HttpToolsProtocol):
 
     def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
         self._running = cycle
-        self._is_admitted = self._is_admitted or self._admission.admit(self.transport)
+        self._is_admitted = self._is_admitted or self._admission.admit(self, self.transport.abort)
         if not self._is_admitted:
             cycle.keep_alive = False
             app = app if cycle.scope["path"] in PROBE_PATHS else self._turn_away

@@ -12,6 +12,7 @@ import uvicorn
 from netkiln.serve.http.admission import MAX_CONNECTIONS, Admission
 from netkiln.serve.http.app import App
 from netkiln.serve.http.connection import Connection
+from netkiln.serve.http.handshake import Handshakes
 from netkiln.serve.settings import Tls
 
 STALL_SECONDS = 60  # for a client that neither finishes its request nor reads its reply
@@ -41,14 +42,24 @@ class Listener(uvicorn.Server):
         )
         super().__init__(config)
         self._socket = bound
+        self._accepting: asyncio.Task[None] | None = None
 
     async def start(self, max_connections: int = MAX_CONNECTIONS) -> None:
         self._admission.limit = max_connections
         self._socket.listen(self.config.backlog)
-        self._serving = asyncio.create_task(self.serve([self._socket]))
+        self.config.load()
+        if self.config.ssl:
+            connect = partial(
+                Connection, config=self.config, server_state=self.server_state, app_state={}, admission=self._admission
+            )
+            handshakes = Handshakes(connect, self.config.ssl, self._admission)
+            self._accepting = asyncio.create_task(handshakes.accept_from(self._socket))
+        self._serving = asyncio.create_task(self.serve([] if self._accepting else [self._socket]))
 
     async def stop(self) -> None:
         self.should_exit = True
+        if self._accepting:
+            self._accepting.cancel()
         await self._serving
 
     async def on_tick(self, counter: int) -> bool:
