@@ -5,6 +5,7 @@ name=${0##*/}
 for folder in "$root"/lib/*-linux-* "$root"/usr/lib/*-linux-*; do
   export LD_LIBRARY_PATH="$folder${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"
 done
+[ "$name" != openssl ] || export OPENSSL_CONF="$root/etc/ssl/openssl.cnf"
 [ "$name" = sshd ] || exec "$root/usr/bin/$name" "$@"
 
 # Since OpenSSH 9.8, sshd is several programs.
