@@ -4,6 +4,7 @@
     python .ci/checks/opinfo.py 'index*' sort        some entries
     python .ci/checks/opinfo.py --samples 2 --part 1/4 --dtype int64 --gradients
     python .ci/checks/opinfo.py --errors             the inputs that PyTorch must refuse
+    python .ci/checks/opinfo.py --traced compile     what the device runs, under torch.compile, or export
 
 Prints a line for each entry, which starts with its verdict:
 
@@ -22,17 +23,22 @@ import gc
 import math
 import random
 import sys
+import traceback
 import warnings
 from collections import Counter
+from functools import partial
 from unittest import mock
 
 import torch
+from interpreted import use_the_reference
 from torch.testing._internal.common_device_type import precisionOverride, toleranceOverride
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map
 
+import netkiln as nk
 import netkiln.torch
+from netkiln.frontends.aten.translation import array_of
 
 DEVICE = "kiln"
 DRAWS = 200
@@ -208,6 +214,54 @@ def judge_writing(entry, sample):
     return summarise(judge(entry, sample, way) for way in ways)
 
 
+def compiled(entry, dynamic):
+    def call(*args, **kwargs):
+        torch._dynamo.reset()
+        return torch.compile(lambda *a, **k: entry.op(*a, **k), backend="netkiln", dynamic=dynamic)(*args, **kwargs)
+
+    return call
+
+
+def exported(entry):
+    def call(*args, **kwargs):
+        leaves, form = tree_flatten((args, kwargs), is_leaf=lambda each: isinstance(each, torch.Size))
+        tensors = {n: each for n, each in enumerate(leaves) if isinstance(each, torch.Tensor)}
+
+        class Model(torch.nn.Module):
+            def forward(self, *inputs):
+                given = dict(zip(tensors, inputs, strict=True))
+                args, kwargs = form.unflatten([given.get(n, each) for n, each in enumerate(leaves)])
+                return entry.op(*args, **kwargs)
+
+        program = torch.export.export(Model(), tuple(tensors.values()))
+        model = nk.compile(program)
+        found = model.run({x.name: array_of(each) for x, each in zip(model.inputs, tensors.values(), strict=True)})
+        pairs = zip(found.values(), tree_leaves(entry.op(*args, **kwargs)), strict=True)
+        return [torch.tensor(x) if isinstance(like, torch.Tensor) else x.item() for x, like in pairs]
+
+    return call
+
+
+def judge_traced(entry, sample, options):
+    """What fails before it reaches netkiln is PyTorch's own affair."""
+    if judge(entry, sample)[0] != "equal":
+        return "absent", ""
+    function = exported(entry) if options.traced == "export" else compiled(entry, options.traced == "dynamic")
+    try:
+        found = run(function, sample, mover("cpu"))
+    except Exception as error:
+        if not any("/netkiln/" in frame.filename for frame in traceback.extract_tb(error.__traceback__)):
+            return "absent", ""
+        return "missing" if isinstance(error, NotImplementedError) else "WRONG", describe(error, sample)
+    try:
+        expected = run(entry, sample, mover("cpu"))
+        assert_same_form(found, expected)
+        assert_close(entry, found, expected)
+    except AssertionError as error:
+        return "WRONG", describe(error, sample)
+    return "equal", ""
+
+
 def is_trivial(sample):
     return isinstance(sample.input, torch.Tensor) and sample.input.numel() <= 1
 
@@ -223,6 +277,7 @@ def judge_samples(entry, options):
         chosen = sorted(chosen, key=lambda each: is_trivial(each[0]))[: options.samples]
     is_about_strides = entry.name.startswith("as_strided") or "sparse" in entry.name or entry.name == "resize_"
     verdict_on = judge_writing if options.writing else judge
+    verdict_on = partial(judge_traced, options=options) if options.traced else verdict_on
     return [verdict_on(entry, x.noncontiguous() if strided and not is_about_strides else x) for x, strided in chosen]
 
 
@@ -246,9 +301,13 @@ def main():
     parser.add_argument("--gradients", action="store_true", help="also compare the backward pass")
     parser.add_argument("--writing", action="store_true", help="compare the in-place and out= overloads instead")
     parser.add_argument("--errors", action="store_true", help="try the bad inputs, in place of the samples")
+    parser.add_argument("--traced", choices=["compile", "dynamic", "export"], help="also run it this way")
+    parser.add_argument("--reference", action="store_true", help="evaluate the graphs with NumPy")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     netkiln.torch.register(DEVICE)
+    if options.reference:
+        use_the_reference()
     gc.freeze()  # or each collection would walk the database
     part, parts = map(int, options.part.split("/"))
     entries = [each for each in op_db if matches(each, options.patterns) and not matches(each, options.skip)]

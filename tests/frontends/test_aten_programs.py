@@ -97,9 +97,14 @@ def test_writing_to_an_input_gives_an_output_on_request():
     assert [each.tolist() for each in (*results.values(), x)] == [[1, 3], [0, 2], [-1, 2]]
 
 
+def test_state_that_no_output_reads_is_left_out():
+    norm, x = nn.BatchNorm1d(2), torch.randn(3, 2)
+    assert_agrees(nk.compile(torch.export.export(Function(norm), (x,))), norm, x)
+
+
 def test_a_model_that_keeps_state_is_refused():
     with pytest.raises(nk.Error, match="Export it in eval mode"):
-        nk.compile(torch.export.export(nn.BatchNorm1d(2), (torch.randn(3, 2),)))
+        nk.compile(torch.export.export(nn.utils.parametrizations.spectral_norm(nn.Linear(2, 2)), (torch.randn(3, 2),)))
     with pytest.raises(nk.Error, match=r"Pass torch\.export\.export"):
         nk.compile(nn.ReLU())
 

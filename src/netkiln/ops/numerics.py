@@ -17,6 +17,7 @@ from netkiln.ops.elementwise import (
     floor,
     log,
     remainder,
+    rint,
     sqrt,
     where,
 )
@@ -67,6 +68,17 @@ def floored_remainder(a: Value, b: Value) -> Value:
     if not dtypes.is_signed(a.dtype):
         return rest
     return where(where(b < 0, rest > 0, rest < 0), rest + b, rest)
+
+
+def floored_quotient(a: Value, b: Value) -> Value:
+    """Python's `a // b`."""
+    rest = remainder(a, b)
+    too_high = cast(where(b < 0, rest > 0, rest < 0), a.dtype)
+    if not dtypes.is_float(a.dtype):
+        return a / b - too_high
+    # Flooring `a / b` would be wrong where the division rounds up to a whole number.
+    quotient = rint((a - rest) / b - too_high)
+    return where(equal(b, 0), a / b, where(equal(quotient, 0), a / b * 0, quotient))
 
 
 def log_sum_exp(x: Value, axes: Axes) -> Value:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+import torch._inductor.inductor_prims  # defines prims.fma, which Dynamo writes for `addcmul_`
 from torch import Tensor, fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import min_cut_rematerialization_partition
@@ -16,11 +17,11 @@ from torch.fx.experimental.symbolic_shapes import has_free_symbols
 from torch.utils.checkpoint import CheckpointPolicy
 
 from netkiln.base.dtypes import Array
-from netkiln.frontends.aten.decompositions import decompositions
+from netkiln.frontends.aten.decompositions import corrected_tracing, decompositions
 from netkiln.frontends.aten.errors import SymbolicSize
+from netkiln.frontends.aten.lists import list_decompositions
 from netkiln.frontends.aten.translation import array_of
-from netkiln.torch.backend_lists import list_decompositions
-from netkiln.torch.backend_programs import MOST_SHAPES, Ending, Program
+from netkiln.torch.backend_programs import MOST_SHAPES, Ending, Program, kind_of_integer
 from netkiln.torch.backend_weights import Snapshot, mark, read_address
 from netkiln.torch.kernels import remember
 
@@ -32,11 +33,18 @@ def compile_graph(module: fx.GraphModule, examples: Sequence[Any], **settings: A
     compiler = aot_autograd(
         fw_compiler=lambda graph, _: _boxed(_Compiled(graph).run),
         inference_compiler=lambda graph, _: _boxed(_Inference(graph).run),
-        decompositions={**list_decompositions(), **decompositions()},
+        decompositions={
+            **list_decompositions(),
+            **decompositions(),
+            torch.ops.prims.fma.default: lambda a, b, c: a * b + c,
+        },
         partition_fn=_partition,
     )
     # With oneDNN on, an LSTM would be traced as that library's own operator.
-    with torch.backends.mkldnn.flags(enabled=False, deterministic=None, allow_tf32=None, fp32_precision=None):
+    without_onednn = torch.backends.mkldnn.flags(
+        enabled=False, deterministic=None, allow_tf32=None, fp32_precision=None
+    )
+    with without_onednn, corrected_tracing():
         return compiler(module, examples)
 
 
@@ -74,7 +82,7 @@ class _Compiled:
     def run_with(
         self, programs: dict[Hashable, Program], constants: Callable[[], Mapping[int, Array]], arguments: Sequence[Any]
     ) -> Any:
-        key: Hashable = tuple([arguments[position] < 0 for position in self._integers])
+        key: Hashable = tuple([kind_of_integer(arguments[position]) for position in self._integers])
         if self._needs_sizes:
             key = (*(arguments[n] for n in self._integers), *(arguments[n].shape for n in self._varying))
         program = programs.get(key)

@@ -1,18 +1,23 @@
 """Compiles one of `torch.compile`'s graphs, and calls it on tensors."""
 
-from collections.abc import Mapping, Sequence
+import functools
+import operator
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import sympy
 import torch
 from torch import Tensor, fx
+from torch._ops import OpOverload
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
 from netkiln import ops
-from netkiln.base.dtypes import UINT8, Array
+from netkiln.base.dtypes import INT64, UINT8, Array, DType
 from netkiln.frontends.aten.dtypes import Weak, from_torch, tensor_of, to_torch
 from netkiln.frontends.aten.errors import Invalid, Missing
-from netkiln.frontends.aten.strides import storage_order, viewed_by
-from netkiln.frontends.aten.symbols import Symbols, expression_of
+from netkiln.frontends.aten.expressions import Expression
+from netkiln.frontends.aten.strides import OPERATORS, base_of, fills_storage, storage_order, viewed_by
+from netkiln.frontends.aten.symbols import SIZE_BITS, SYMBOLIC, Symbols, expression_of
 from netkiln.frontends.aten.translation import Translation, bind_inputs, size_names
 from netkiln.ir import Graph, Symbol, Value, dim
 from netkiln.torch.backend_cache import artifact_for
@@ -29,15 +34,35 @@ def _order_of(example: Any) -> Ints:
     return (storage_order(example) or tuple(range(example.ndim))) if isinstance(example, Tensor) else ()
 
 
+def kind_of_integer(number: int) -> int:
+    """A program serves integers of one kind: sizes, their negations, or those that are too large to be either."""
+    return 0 if abs(number) >> SIZE_BITS else -1 if number < 0 else 1
+
+
+def _is_left_to_python(node: fx.Node) -> bool:
+    if isinstance(node.meta.get("val"), SYMBOLIC):
+        return (
+            node.op == "call_function"
+            and not isinstance(node.target, OpOverload)
+            and node.target is not operator.getitem
+        )
+    if node.target in OPERATORS and (base := base_of(node)).op != "placeholder" and not fills_storage(base.meta["val"]):
+        return False  # the graph's results are dense, so the memory that it reads is only in the graph
+    return viewed_by(node) is not None
+
+
 class Ending:
-    """The views that a graph ends in. PyTorch makes them, so they copy nothing and share memory as they do in eager."""
+    """The views and the arithmetic on numbers that a graph ends in.
+
+    PyTorch makes the views, so they copy nothing and share memory as they do in eager.
+    """
 
     def __init__(self, module: fx.GraphModule) -> None:
         output, views = module.graph.output_node(), set[fx.Node]()
         needed, pending = dict[fx.Node, None](), list(output.all_input_nodes)
         while pending:
             node = pending.pop()
-            if viewed_by(node) is not None:
+            if _is_left_to_python(node):
                 pending += [] if node in views else node.all_input_nodes
                 views.add(node)
             elif node.op != "placeholder":
@@ -55,7 +80,7 @@ class Ending:
 class Program:
     """Native code for the nodes `wanted`, given `arguments` like these. `constants` stand in for some, by position.
 
-    With `fixed`, it serves only these sizes. Otherwise it serves all those whose integers have the same signs.
+    With `fixed`, it serves only these sizes. Otherwise it serves all those whose integers are of the same kinds.
     """
 
     def __init__(
@@ -69,10 +94,12 @@ class Program:
         self._integers: list[tuple[int, Value]] = []
         self._tensors: list[tuple[int, Value]] = []
         self._permutations: dict[int, Ints] = {}
-        self._numbers: dict[int, torch.dtype] = {}
+        self._derived: list[Callable[[Sequence[Any]], Tensor]] = []  # inputs that are made from the arguments
+        self._known: dict[Expression, int] = {}  # the positions of the arguments that are integer symbols
+        self._count = len(arguments)
         translation = self._translate(module, arguments, constants, fixed)
         examples = [node.meta.get("val") for node in wanted]
-        values, orders = [tensor_of(translation[node]) for node in wanted], list(map(_order_of, examples))
+        values, orders = [tensor_of(translation.operand(node)) for node in wanted], list(map(_order_of, examples))
         outputs = {str(n): ops.transpose(*pair) for n, pair in enumerate(zip(values, orders, strict=True))}
         inputs = [value for _, value in (*self._integers, *self._tensors)]
         graph = Graph(inputs, outputs, _requirements=translation.needs.undecided)
@@ -93,8 +120,10 @@ class Program:
     def _translate(
         self, module: fx.GraphModule, arguments: Sequence[Any], constants: Mapping[int, Array], fixed: bool
     ) -> Translation:
-        nodes, symbols = module.graph.find_nodes(op="placeholder"), Symbols()
+        nodes, symbols = module.graph.find_nodes(op="placeholder"), Symbols(supply=self._supply_integer)
         examples = [node.meta.get("val") for node in nodes]
+        integers = [(expression_of(each), n) for n, each in enumerate(examples) if isinstance(each, torch.SymInt)]
+        self._known = {expression: position for expression, position in integers if expression.is_Symbol}
         given = {nodes[position]: ops.constant(array) for position, array in constants.items()}
         tensors = {
             position: example
@@ -124,27 +153,61 @@ class Program:
             if isinstance(example, torch.SymInt):
                 self._declare_integer(position, node.name, expression_of(example), number, fixed, symbols)
             elif type(example) in _NUMBER_TYPES and not symbols.knows(expression_of(example)):
-                self._numbers[position] = _NUMBER_TYPES[type(example)]
-                self._tensors.append((position, ops.placeholder(node.name, [], from_torch(self._numbers[position]))))
-                symbols.bind(expression_of(example), Weak(self._tensors[-1][1]))
-        return Translation(module, given, symbols)
+                dtype = _NUMBER_TYPES[type(example)]
+                value = self._derive([], from_torch(dtype), functools.partial(_number_at, position, dtype))
+                symbols.bind(expression_of(example), Weak(value))
+        return Translation(module, given, symbols, lambda node: self._supply_storage(node, nodes.index(node)))
+
+    def _derive(self, shape: Sequence[str], dtype: DType, make: Callable[[Sequence[Any]], Tensor]) -> Value:
+        position = self._count + len(self._derived)
+        self._derived.append(make)
+        self._tensors.append((position, ops.placeholder(f"derived {position}", shape, dtype)))
+        return self._tensors[-1][1]
+
+    def _supply_storage(self, node: fx.Node, position: int) -> tuple[Value, Value]:
+        """PyTorch does not trace again for an input at another offset."""
+        dtype = from_torch(node.meta["val"].dtype)
+        return (
+            self._derive([f"{node.name}_storage"], dtype, lambda arguments: _whole_storage(arguments[position])),
+            self._derive([], INT64, lambda arguments: torch.tensor(arguments[position].storage_offset(), device="cpu")),
+        )
+
+    def _supply_integer(self, expression: Expression) -> Value | None:
+        """Python's integers do not overflow, so what follows from the arguments alone is computed with them."""
+        symbols = list(expression.free_symbols)
+        if not self._known.keys() >= set(symbols):
+            return None
+        positions = [self._known[symbol] for symbol in symbols]
+
+        @functools.lru_cache(MOST_SHAPES)
+        def evaluate(*numbers: int) -> Tensor:
+            result = expression.xreplace(dict(zip(symbols, map(sympy.Integer, numbers), strict=True)))
+            whole = int(result if isinstance(result, sympy.Expr) else bool(result))
+            if not -(2**63) <= whole < 2**63:
+                raise Invalid(f"the number {whole} does not fit int64")
+            return torch.tensor(whole, device="cpu")
+
+        return self._derive([], INT64, lambda arguments: evaluate(*(arguments[n] for n in positions)))
 
     def _declare_integer(
         self, position: int, name: str, expression: Any, number: int, fixed: bool, symbols: Symbols
     ) -> None:
-        """It becomes the length of an input that is never read."""
+        """Unless it is large, it becomes the length of an input that is never read."""
         if symbols.knows(expression):
             return
-        if not fixed:
+        sign = kind_of_integer(number)
+        if not sign and expression.is_Symbol:
+            symbols.bind(expression, None)
+        elif fixed:
+            symbols.bind(expression, number)
+        else:
             self._integers.append((position, ops.placeholder(name, [f"|{name}|"], UINT8)))
-        symbols.bind(expression, number if fixed else self._integers[-1][1].size * (-1 if number < 0 else 1))
+            symbols.bind(expression, self._integers[-1][1].size * (-1 if number < 0 else 1))
 
     def __call__(self, arguments: Sequence[Any]) -> list[Any]:
-        operands = list(arguments)
+        operands: list[Any] = [*arguments, *(derive(arguments) for derive in self._derived)]
         for position, order in self._permutations.items():
             operands[position] = operands[position].permute(order)
-        for position, dtype in self._numbers.items():
-            operands[position] = torch.tensor(operands[position], dtype=dtype, device="cpu")
         key = (*(operands[n] for n, _ in self._integers), *(operands[n].shape for n, _ in self._varying))
         launch, blanks = self._launches.get(key) or remember(self._launches, key, self._plan(operands), MOST_SHAPES)
         dense = [operands[position].contiguous() for position, _ in self._tensors]
@@ -180,6 +243,14 @@ class Program:
             for (result, shape), device in pairs
             if shape is not None
         ]
+
+
+def _number_at(position: int, dtype: torch.dtype, arguments: Sequence[Any]) -> Tensor:
+    return torch.tensor(arguments[position], dtype=dtype, device="cpu")
+
+
+def _whole_storage(x: Tensor) -> Tensor:
+    return x.detach().as_strided([x.untyped_storage().nbytes() // x.element_size()], [1], 0)
 
 
 def _check_device(tensor: Tensor) -> None:

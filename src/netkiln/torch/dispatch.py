@@ -96,12 +96,20 @@ def _tensor_split(x: Tensor, places: Tensor, dim: int = 0) -> Any:
     return aten.tensor_split.tensor_indices_or_sections.decompose(x, places.cpu(), dim)
 
 
+def _ctc_loss(op: OpOverload, first: int, *args: Any) -> Any:
+    """Lengths that came as numbers would be constants of the kernel, which would compile for each batch."""
+    lengths = [torch.tensor(each, dtype=torch.int64, device=args[0].device) for each in args[first : first + 2]]
+    return _run(op, *args[:first], *lengths, *args[first + 2 :])
+
+
 def install() -> None:
     kernels = {op: _kernel(op) for op in _computed() if is_available(op)}
     kernels |= tensors.KERNELS | training.KERNELS
     kernels[aten._copy_from.default] = copies.copy_from
     kernels[aten._to_copy.default] = copies.to_copy
     kernels[aten.native_batch_norm.default] = _batch_norm
+    kernels[aten._ctc_loss.default] = functools.partial(_ctc_loss, aten._ctc_loss.Tensor, 2)
+    kernels[aten._ctc_loss_backward.default] = functools.partial(_ctc_loss, aten._ctc_loss_backward.Tensor, 3)
     for op, kernel in kernels.items():
         _library(op.namespace).impl(op, kernel, _KEY)
     # The device reads any memory equally well, so loaders that pin theirs need only a copy.

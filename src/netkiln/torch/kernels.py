@@ -25,7 +25,7 @@ from netkiln.base.pages import fresh_pages
 from netkiln.compiler import Build
 from netkiln.formats import abi
 from netkiln.formats.kiln import Artifact
-from netkiln.frontends.aten.dtypes import Weak, from_torch, tensor_of, to_torch
+from netkiln.frontends.aten.dtypes import Weak, converted, from_torch, tensor_of, to_torch
 from netkiln.frontends.aten.registry import lower
 from netkiln.frontends.deferred import NotKnown
 from netkiln.ir import Dim, Graph, Size, Symbol, Value, dim
@@ -228,7 +228,7 @@ def _trace(request: Request) -> tuple[Graph, Kernel]:
             value = tensor_of(each)
             order = stored.order if stored.order and len(stored.order) == value.rank else tuple(range(value.rank))
             dtype = stored.dtype or to_torch(value.dtype)
-            outputs[f"result {len(results)}"] = ops.transpose(ops.cast(value, from_torch(dtype)), order)
+            outputs[f"result {len(results)}"] = ops.transpose(converted(value, from_torch(dtype)), order)
             results.append(Result(dtype, value.shape, order, to_torch(value.dtype)))
     given = dim.symbols_of(*(size for value in inputs for size in value.shape))
     missing: list[Dim] = [_symbol(n).dim for n in sorted(_numbers_in(repr(request))) if _symbol(n) not in given]

@@ -186,6 +186,8 @@ KERNELS: dict[Any, Callable[..., Any]] = {
     aten.set_.default: lambda x: set_storage(x, new_storage(0, x.device), 0, [0]),
     aten._lazy_clone.default: clone,  # a write would need an allocator for the copy
     aten._local_scalar_dense.default: item,
+    # With this, `nn.TransformerEncoder` masks its padding, and does not pack its input into a nested tensor.
+    aten._nested_tensor_from_mask_left_aligned.default: lambda x, mask: False,
     aten.record_stream.default: lambda x, stream: None,
     # With this, `module.to` keeps each parameter's object, and so weights that are tied.
     aten._has_compatible_shallow_copy_type.default: lambda a, b: not (a.is_meta or b.is_meta or a.is_sparse),

@@ -1,6 +1,7 @@
 """PyTorch's element types, its numbers and its rules of type promotion."""
 
 import functools
+import operator
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -10,11 +11,11 @@ import torch
 
 from netkiln import ops
 from netkiln.base import dtypes
-from netkiln.base.dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType
-from netkiln.frontends.aten.arguments import provided
+from netkiln.base.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, UINT8, DType
+from netkiln.frontends.aten.arguments import provided, require
 from netkiln.frontends.aten.errors import Missing
 from netkiln.ir import Dim, Value
-from netkiln.ops.core import sizes
+from netkiln.ops.core import sizes, with_size
 
 
 @dataclass(frozen=True)
@@ -31,8 +32,9 @@ Operand: TypeAlias = Value | Scalar
 _NAMES = (
     *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
     *("float16", "bfloat16", "float32", "float64"),
-    *("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz"),
+    *("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu"),
 )
+_SATURATING, _POWER_OF_TWO = dtypes.as_dtype("float8_e4m3fn"), dtypes.as_dtype("float8_e8m0fnu")
 _FROM_TORCH = {getattr(torch, name): dtypes.as_dtype(name) for name in _NAMES}
 _TO_TORCH = {ours: theirs for theirs, ours in _FROM_TORCH.items()}
 
@@ -63,7 +65,7 @@ def tensor_of(operand: Operand, dtype: DType | None = None) -> Value:
         raise Missing("complex numbers are not supported")
     else:
         value = ops.constant(np.array(operand))
-    return value if dtype is None else ops.cast(value, dtype)
+    return value if dtype is None else converted(value, dtype) if dtypes.is_float(dtype) else ops.cast(value, dtype)
 
 
 def kind_of(dtype: DType) -> int:
@@ -105,16 +107,45 @@ def computing(operand: Operand, dtype: DType) -> Value:
 
 
 def converted(x: Value, dtype: DType) -> Value:
-    """A cast as PyTorch's CPU does it, where a float that a small integer cannot hold wraps."""
-    wraps = dtypes.is_float(x.dtype) and dtypes.is_integer(dtype) and dtype.itemsize < 4
+    """A cast as PyTorch's CPU does it. A float that a small integer cannot hold wraps, and one float8 saturates."""
+    if x.dtype == dtype:
+        return x
+    if dtype == _SATURATING:
+        return ops.cast(ops.clip(ops.cast(x, FLOAT32), *dtypes.finite_range(dtype)), dtype)
+    if dtype == _POWER_OF_TWO:
+        return _nearest_power_of_two(ops.cast(x, FLOAT32))
+    wraps = dtypes.is_float(x.dtype) and dtypes.is_integer(dtype) and (dtype.itemsize < 4 or dtype.name == "uint32")
     return ops.cast(ops.cast(x, INT64) if wraps else x, dtype)
+
+
+def _nearest_power_of_two(x: Value) -> Value:
+    """Of the magnitude. A tie rounds up, but for the one between the two smallest."""
+    fraction_bits, not_a_number = 23, 255
+    bits = ops.minimum(ops.bitcast(x, INT32) & 0x7FFFFFFF, not_a_number << fraction_bits)
+    half = (1 << (fraction_bits - 1)) - ops.cast(bits < 1 << fraction_bits, INT32)
+    return ops.bitcast(ops.cast((bits + half) >> fraction_bits, UINT8), _POWER_OF_TWO)
+
+
+def reinterpreted(x: Value, dtype: DType) -> Value:
+    """The same bytes, little-endian, as `dtype`. The last axis grows or shrinks to fit."""
+    old, new = x.dtype.itemsize, dtype.itemsize
+    if old == new:
+        return ops.bitcast(x, dtype)
+    require(x.rank, f"self.dim() cannot be 0 to view {x.dtype} as {dtype} (different element sizes)")
+    count, wide, last = max(old, new) // min(old, new), f"uint{8 * max(old, new)}", x.rank - 1
+    bits, shifts = ops.bitcast(x, f"uint{8 * old}"), ops.constant(np.arange(count) * 8 * min(old, new), wide)
+    if new < old:
+        parts = ops.cast(bits[..., None] >> shifts, f"uint{8 * new}")
+        return ops.bitcast(ops.reshape(parts, with_size(x.shape, last, x.shape[last] * count)), dtype)
+    parts = ops.cast(ops.reshape(bits, [*x.shape[:last], x.shape[last] // count, count]), wide) << shifts
+    return ops.bitcast(functools.reduce(operator.or_, (parts[..., each] for each in range(count))), dtype)
 
 
 def stored(operand: Operand, dtype: DType) -> Value:
     """An operand that is to be stored as it is. Unlike a tensor, a number must fit `dtype`."""
     value = tensor_of(operand)
     if isinstance(operand, Value) or dtype in (BOOL, value.dtype) or value.dtype == BOOL:
-        return ops.cast(value, dtype)
+        return tensor_of(value, dtype)
     low, high = dtypes.finite_range(dtype)
     if low == 0 and value.dtype == INT64:
         low = -high  # these wrap
@@ -124,4 +155,4 @@ def stored(operand: Operand, dtype: DType) -> Value:
         fits = fits | ~(ops.absolute(wide) < np.inf)
     if dtype == FLOAT32 and not isinstance(operand, int | float):
         return ops.cast(value, dtype)  # too common to pay for a check at each run
-    return provided(ops.cast(value, dtype), fits, f"value cannot be converted to type {dtype} without overflow")
+    return provided(tensor_of(value, dtype), fits, f"value cannot be converted to type {dtype} without overflow")

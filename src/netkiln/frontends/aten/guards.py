@@ -12,7 +12,8 @@ import torch
 from torch.export import ExportedProgram
 from torch.utils._sympy import functions
 
-from netkiln.frontends.aten.symbols import Expression, expression_of
+from netkiln.frontends.aten.expressions import Expression
+from netkiln.frontends.aten.symbols import expression_of
 
 
 def _true_divide(a: Expression, b: Expression) -> Expression:
@@ -28,6 +29,9 @@ _OPERATORS: dict[object, Callable[..., Expression]] = {
     ast.Div: _true_divide,
     ast.FloorDiv: functions.FloorDiv,
     ast.Mod: functions.PythonMod,
+    ast.BitAnd: functions.BitwiseFn_bitwise_and,
+    ast.BitOr: functions.BitwiseFn_bitwise_or,
+    ast.BitXor: functions.BitwiseFn_bitwise_xor,
     ast.Eq: sympy.Eq,
     ast.NotEq: sympy.Ne,
     ast.Lt: sympy.Lt,

@@ -17,9 +17,10 @@ from netkiln import ops
 from netkiln.base.dtypes import INT64
 from netkiln.base.errors import InputError, ModelError, UnsupportedError
 from netkiln.frontends.aten import guards
-from netkiln.frontends.aten.decompositions import decompositions
+from netkiln.frontends.aten.decompositions import corrected_tracing, decompositions
 from netkiln.frontends.aten.dtypes import Weak, from_torch, tensor_of
 from netkiln.frontends.aten.errors import SymbolicSize
+from netkiln.frontends.aten.lists import list_decompositions
 from netkiln.frontends.aten.registry import supports
 from netkiln.frontends.aten.symbols import Symbols, expression_of
 from netkiln.frontends.aten.translation import Translation, array_of, bind_inputs, size_names, source_name
@@ -27,6 +28,7 @@ from netkiln.frontends.shapes import NamedShape, check_input_names, size_replace
 from netkiln.ir import Dim, Graph, Needs, Value
 
 _WRITTEN = OutputKind.USER_INPUT_MUTATION  # a run leaves its inputs alone, so these are outputs on request
+_STATE = OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION
 
 
 def functional(program: ExportedProgram) -> ExportedProgram:
@@ -39,16 +41,11 @@ def functional(program: ExportedProgram) -> ExportedProgram:
         if op.has_kernel_for_dispatch_key(composite) and not supports(op)
     }
     try:
-        with warnings.catch_warnings(action="ignore", category=FutureWarning):  # PyTorch's about its own code
-            program = program.run_decompositions({**table, **decompositions()})
+        # The warnings are PyTorch's, about its own code.
+        with warnings.catch_warnings(action="ignore", category=FutureWarning), corrected_tracing():
+            program = program.run_decompositions({**table, **list_decompositions(), **decompositions()})
     except Exception as error:
         raise UnsupportedError(f"PyTorch cannot decompose the program: {str(error).partition(chr(10))[0]}") from error
-    for spec in program.graph_signature.output_specs:
-        if spec.kind in (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION):
-            advice = "Export it in eval mode, and pass any state in and out as tensors that it leaves alone."
-            raise UnsupportedError(
-                f"the model changes '{spec.target}' in place, which a compiled model cannot. {advice}"
-            )
     return program
 
 
@@ -75,8 +72,14 @@ def import_program(program: ExportedProgram, shapes: Mapping[str, NamedShape], o
     except ModelError as error:
         raise InputError(f"with these shapes, {error}") from None
     stored = {**program.state_dict, **program.constants}
+    changed = {spec.target for spec in program.graph_signature.output_specs if spec.kind in _STATE}
+    state: list[Value] = []
     for node, spec in placeholders.items():
-        if node.users and isinstance(tensor := stored.get(spec.target or ""), Tensor):
+        tensor = stored.get(spec.target or "")
+        if isinstance(tensor, Tensor) and spec.target in changed:
+            given[node] = ops.placeholder(str(spec.target), tensor.shape, from_torch(tensor.dtype))
+            state.append(given[node])
+        elif isinstance(tensor, Tensor) and node.users:
             given[node] = ops.constant(array_of(tensor))
             given[node].name = spec.target
     try:
@@ -89,7 +92,20 @@ def import_program(program: ExportedProgram, shapes: Mapping[str, NamedShape], o
     if unknown := [name for name in outputs or () if name not in named]:
         raise InputError(f"the model has no value named '{unknown[0]}'")
     chosen = {name: named[name] for name in outputs or results}
-    return Graph(inputs, chosen, _requirements=[*needs.undecided, *translation.needs.undecided])
+    requirements = [*needs.undecided, *translation.needs.undecided]
+    if state:
+        _refuse_state(Graph([*inputs, *state], chosen, _requirements=requirements), state)
+    return Graph(inputs, chosen, _requirements=requirements)
+
+
+def _refuse_state(graph: Graph, state: Sequence[Value]) -> None:
+    """What a model changes but no output reads, such as a batch norm's statistics in training, is left out."""
+    for value in state:
+        if graph.uses.get(value):
+            advice = "Export it in eval mode, and pass any state in and out as tensors that it leaves alone."
+            raise UnsupportedError(
+                f"the model changes '{value.name}' in place, which a compiled model cannot. {advice}"
+            )
 
 
 def _inputs(
@@ -140,7 +156,8 @@ def _require_ranges(program: ExportedProgram, inputs: Sequence[fx.Node], symbols
 
 
 def _returned(program: ExportedProgram, translation: Translation, kind: OutputKind) -> list[tuple[OutputSpec, Any]]:
-    pairs = zip(program.graph_signature.output_specs, translation[program.graph.output_node().args[0]], strict=True)
+    returned: Any = fx.map_arg(program.graph.output_node().args[0], translation.operand)
+    pairs = zip(program.graph_signature.output_specs, returned, strict=True)
     return [pair for pair in pairs if pair[0].kind == kind]
 
 

@@ -1,191 +1,189 @@
-"""PyTorch's symbolic numbers, which are SymPy expressions, as sizes and values."""
+"""PyTorch's symbolic numbers, which are SymPy expressions, as sizes and values.
 
-import functools
-import operator
-from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias
+A size has an algebra, which shapes need, but it saturates at `MAX_SIZE`. A value holds any int64 or float64.
+"""
+
+from collections.abc import Callable
+from typing import Any
 
 import sympy
 import torch
 
 from netkiln import ops
-from netkiln.base.dtypes import BOOL, FLOAT64, INT64
+from netkiln.base.dtypes import BOOL, FLOAT64, INT64, DType
+from netkiln.base.limits import MAX_SIZE
 from netkiln.frontends.aten.dtypes import Weak, tensor_of
 from netkiln.frontends.aten.errors import Missing
+from netkiln.frontends.aten.expressions import (
+    ON_FLOATS,
+    ON_NUMBERS,
+    ON_RATIOS,
+    ON_SIZES,
+    Expression,
+    floor_divide,
+    is_whole,
+    kind_of,
+)
 from netkiln.ir import Size, Value, dim
 from netkiln.ops.core import as_array
 from netkiln.ops.dynamic import read_sizes
-from netkiln.ops.elementwise import LIBM
-from netkiln.ops.numerics import truncate
-
-Expression: TypeAlias = Any
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+SIZE_BITS = 31  # that an axis is taken to need, in judging whether arithmetic on it may overflow
+_INT64_BITS = 63
+_DIVISIONS = ("FloorDiv", "CleanDiv", "Mod", "PythonMod", "ModularIndexing")
+_MONOTONE = ("Mul", "Max", "Min", "And", "Or")  # arguments that have saturated cannot cancel in these
 
 
 def expression_of(number: Any) -> Expression:
     return number.node.expr if isinstance(number, SYMBOLIC) else sympy.sympify(number, strict=True)
 
 
-def _floor_divide(a: Size, b: Size) -> Size:
-    sign = 1 - 2 * dim.at_least(-1, b)
-    return (a * sign) // (b * sign)
-
-
-def _trunc_divide(a: Size, b: Size) -> Size:
-    return _floor_divide(dim.maximum(a, 0), b) - _floor_divide(dim.maximum(-a, 0), b)
-
-
-def _folding(combine: Callable[[Any, Any], Any]) -> Callable[..., Any]:
-    return lambda *parts: functools.reduce(combine, parts)
-
-
-def _table(entries: Mapping[str, Callable[..., Any]]) -> dict[str, Callable[..., Any]]:
-    return {name: function for names, function in entries.items() for name in names.split()}
-
-
-# By the names of SymPy's and PyTorch's classes. A truth is 0 or 1.
-_ON_SIZES = _table(
-    {
-        "Add": _folding(operator.add),
-        "Mul And": _folding(operator.mul),
-        "Max Or": dim.maximum,
-        "Min": dim.minimum,
-        "Not": lambda a: 1 - a,
-        "Abs": lambda a: dim.maximum(a, -a),
-        "Identity": lambda a: a,
-        "FloorDiv CleanDiv": _floor_divide,
-        "Mod PythonMod": lambda a, b: a - b * _floor_divide(a, b),
-        "ModularIndexing": lambda a, b, c: a // b % c,
-        "Where": dim.select,
-        "Equality": dim.equals,
-        "Unequality": lambda a, b: 1 - dim.equals(a, b),
-        "GreaterThan": dim.at_least,
-        "LessThan": lambda a, b: dim.at_least(b, a),
-        "StrictGreaterThan": lambda a, b: dim.at_least(a, b + 1),
-        "StrictLessThan": lambda a, b: dim.at_least(b, a + 1),
-    }
-)
-_ON_RATIOS = _table(
-    {
-        "FloorToInt floor": _floor_divide,
-        "CeilToInt ceiling": lambda a, b: -_floor_divide(-a, b),
-        "TruncToInt": _trunc_divide,
-    }
-)
-_ON_FLOATS = _table(
-    {
-        "Add": _folding(operator.add),
-        "Mul": _folding(operator.mul),
-        "Max": _folding(ops.maximum),
-        "Min": _folding(ops.minimum),
-        "Abs": ops.absolute,
-        "Identity ToFloat": lambda a: a,
-        "Pow FloatPow PowByNatural": operator.pow,
-        "FloatTrueDiv IntTrueDiv": operator.truediv,
-        "FloorToInt floor": ops.floor,
-        "CeilToInt ceiling": ops.ceil,
-        "TruncToInt TruncToFloat": truncate,
-        "RoundToInt": ops.rint,
-        "Equality": ops.equal,
-        "Unequality": lambda a, b: ~ops.equal(a, b),
-        "GreaterThan": operator.ge,
-        "LessThan": operator.le,
-        "StrictGreaterThan": operator.gt,
-        "StrictLessThan": operator.lt,
-        "OpaqueUnaryFn_log2": lambda a: ops.log(a) / ops.log(tensor_of(2.0)),
-        **{f"OpaqueUnaryFn_{op.name}": op for op in (ops.sqrt, ops.exp, ops.log, ops.sin, ops.cos, ops.tanh)},
-        **{f"OpaqueUnaryFn_{name}": op for name, op in LIBM.items()},
-    }
-)
-
-
 class Symbols:
-    """What is known of a graph's expressions so far."""
+    """What is known of a graph's expressions so far.
 
-    def __init__(self, outer: "Symbols | None" = None) -> None:
+    `supply` may give the value of a whole expression that is not one of small sizes, and so spare the graph from
+    computing it in int64.
+    """
+
+    def __init__(
+        self, outer: "Symbols | None" = None, supply: Callable[[Expression], Value | None] = lambda _: None
+    ) -> None:
         self._sizes: dict[Expression, Size] = dict(outer._sizes) if outer else {}
-        self._floats: dict[Expression, Value] = dict(outer._floats) if outer else {}
+        self._values: dict[Expression, Value] = dict(outer._values) if outer else {}
+        self._given: dict[Expression, bool] = dict(outer._given) if outer else {}  # whether it may be beyond a size
+        self._supply: Callable[[Expression], Value | None] = outer._supply if outer else supply
 
     def knows(self, expression: Expression) -> bool:
-        if expression in self._sizes or expression in self._floats:
-            return True
-        return not expression.is_Symbol and all(map(self.knows, expression.args))
+        return expression in self._given or (not expression.is_Symbol and all(map(self.knows, expression.args)))
 
-    def bind(self, expression: Expression, number: Size | Weak) -> None:
-        """Learns the value of an expression that is not yet known, and from it that of its symbol if it can."""
+    def bind(self, expression: Expression, number: Size | Weak | None) -> None:
+        """Learns the value of an expression that is not yet known, and from it that of its symbol if it can.
+
+        None leaves a large integer to `supply`.
+        """
         if self.knows(expression):
             return
-        if isinstance(number, Weak):
-            if number.value.dtype == FLOAT64:
-                self._floats[expression] = number.value
-                return
-            (number,) = read_sizes(number.value, signed=True)
         if expression.is_Equality:  # how PyTorch writes a truth that data decides
             expression = expression.lhs
-        offset, rest = expression.as_coeff_Add()
-        factor, rest = rest.as_coeff_Mul()
-        self._sizes[rest] = _floor_divide(number - int(offset), int(factor))
+        if number is None:
+            self._given[expression] = True
+        elif isinstance(number, Weak) and number.value.dtype == FLOAT64:
+            self._given[expression], self._values[expression] = True, number.value
+        else:
+            offset, rest = expression.as_coeff_Add()
+            factor, rest = rest.as_coeff_Mul()
+            self._given[rest] = isinstance(number, Weak)
+            if isinstance(number, Weak):
+                self._values[rest] = (ops.cast(number.value, INT64) - int(offset)) / int(factor)
+                (self._sizes[rest],) = read_sizes(self._values[rest], signed=True)
+            else:
+                self._sizes[rest] = floor_divide(number - int(offset), int(factor))
 
     def number(self, symbolic: Any) -> Size | Weak | float:
-        """A SymInt, a SymFloat or a SymBool, as the table takes it."""
+        """A SymInt, a SymFloat or a SymBool, as the table takes it. An integer is a size."""
+        return self.size(expression_of(symbolic)) if isinstance(symbolic, torch.SymInt) else self.operand(symbolic)
+
+    def operand(self, symbolic: Any) -> Size | Weak | float:
+        """The same, for a number that is computed with, and so must be exact however large it is."""
         expression = expression_of(symbolic)
-        if isinstance(symbolic, torch.SymInt):
+        if isinstance(symbolic, torch.SymInt) and self._bits(expression) <= _INT64_BITS:
             return self.size(expression)
-        is_float = isinstance(symbolic, torch.SymFloat)
-        value = self._float(expression) if is_float else tensor_of(self.size(expression), BOOL)
+        dtype = {torch.SymInt: INT64, torch.SymFloat: FLOAT64, torch.SymBool: BOOL}[type(symbolic)]
+        value = self._value(expression, dtype)
         known = as_array(value)
         return Weak(value) if known is None else known.item()
 
     def size(self, expression: Expression) -> Size:
         if expression not in self._sizes:
-            self._sizes[expression] = self._compute_size(expression)
+            size = self._by_algebra(expression)
+            self._sizes[expression] = read_sizes(self._value(expression, INT64), True)[0] if size is None else size
         return self._sizes[expression]
 
-    def _compute_size(self, expression: Expression) -> Size:
-        kind, parts = type(expression).__name__, expression.args
+    def _by_algebra(self, expression: Expression) -> Size | None:
+        kind, parts = kind_of(expression), expression.args
         if expression.is_Integer or expression in (sympy.true, sympy.false):
             return int(expression if expression.is_Integer else bool(expression))
-        if kind in _ON_SIZES and all(map(_is_whole, parts)):
-            result: Size = _ON_SIZES[kind](*map(self.size, parts))
-            return result
-        if kind in ("Pow", "PowByNatural") and parts[1].is_Integer and parts[1] >= 0:
+        large = sum(map(self._is_large, parts))
+        if kind in ON_SIZES and all(map(is_whole, parts)):
+            is_faithful = kind in _MONOTONE or large <= (kind not in _DIVISIONS)
+            return ON_SIZES[kind](*map(self.size, parts)) if is_faithful else None
+        if kind == "PowByNatural" and is_whole(parts[0]) and parts[1].is_Integer:
             return dim.product([self.size(parts[0])] * int(parts[1]))
+        if large:
+            return None
+        if kind == "BitwiseFn_bitwise_and":
+            return self._masked(*sorted(parts, key=lambda part: part.is_Integer))
         if kind == "Piecewise":
             chosen: Size = 0
             for branch, condition in reversed(parts):
                 chosen = dim.select(self.size(condition), self.size(branch), chosen)
             return chosen
-        if kind in _ON_RATIOS and (ratio := self._ratio(parts[0])):
-            rounded: Size = _ON_RATIOS[kind](*ratio)
-            return rounded
-        return read_sizes(ops.cast(self._apply_to_floats(expression), INT64), signed=True)[0]
+        ratio = self._ratio(parts[0]) if kind in ON_RATIOS else None
+        return ON_RATIOS[kind](*ratio) if ratio else None
+
+    def _masked(self, bits: Expression, mask: Expression) -> Size | None:
+        """Keeping or clearing the low bits is a remainder, so a size that is aligned stays known before the run."""
+        if not mask.is_Integer or (unit := max(int(mask), ~int(mask)) + 1).bit_count() != 1:
+            return None
+        size = self.size(bits)
+        return size % unit if mask >= 0 else size // unit * unit
 
     def _ratio(self, expression: Expression) -> tuple[Size, Size] | None:
         """A float as a quotient of sizes, where it rounds to a whole number as that does."""
         factor, rest = expression.as_coeff_Mul()
         above, below = (factor.p, factor.q) if factor.is_Rational else float(factor).as_integer_ratio()
-        kind = type(rest).__name__
+        kind = kind_of(rest)
         if kind in ("IntTrueDiv", "FloatTrueDiv") and above == below:
             top, bottom = map(self._ratio, rest.args)
             return (top[0] * bottom[1], top[1] * bottom[0]) if top and bottom and top[1] == bottom[1] == 1 else None
         whole = rest.args[0] if kind == "ToFloat" else rest
-        return (self.size(whole) * above, below) if _is_whole(whole) and below <= 1024 else None
+        is_exact = is_whole(whole) and below <= 1024 and abs(above) < 2**SIZE_BITS
+        return (self.size(whole) * above, below) if is_exact else None
 
-    def _float(self, expression: Expression) -> Value:
-        if expression in self._floats:
-            return self._floats[expression]
-        if expression.is_Number:
+    def _is_large(self, expression: Expression) -> bool:
+        """Whether it has a part that may be beyond any size."""
+        if expression in self._given:
+            return self._given[expression]
+        return abs(int(expression)) > MAX_SIZE if expression.is_Integer else any(map(self._is_large, expression.args))
+
+    def _bits(self, expression: Expression) -> int:
+        """That its magnitude and those of its parts need as sizes. It is more than int64 has if they are no sizes."""
+        kind, beyond = kind_of(expression), _INT64_BITS + 1
+        if self._is_large(expression) or not is_whole(expression):
+            return beyond
+        if expression in self._given or not expression.args:
+            return int(expression).bit_length() if expression.is_Integer else SIZE_BITS
+        bits = list(map(self._bits, expression.args))
+        if kind == "PowByNatural" and expression.args[1].is_Integer:
+            return bits[0] * int(expression.args[1])
+        return sum(bits) if kind == "Mul" else max(bits) + (kind == "Add") if kind in ON_SIZES else beyond
+
+    def _value(self, expression: Expression, dtype: DType) -> Value:
+        if expression.is_Number and dtype == FLOAT64:
             return tensor_of(float(expression))
-        return tensor_of(self.size(expression), FLOAT64) if _is_whole(expression) else self._apply_to_floats(expression)
+        if expression not in self._values:
+            self._values[expression] = self._compute_value(expression)
+        return ops.cast(self._values[expression], dtype)
 
-    def _apply_to_floats(self, expression: Expression) -> Value:
-        function = _ON_FLOATS.get(type(expression).__name__)
+    def _compute_value(self, expression: Expression) -> Value:
+        kind, parts = kind_of(expression), expression.args
+        own = INT64 if is_whole(expression) else FLOAT64
+        if not self.knows(expression):
+            raise Missing(f"netkiln cannot compute the symbolic number {expression}")
+        if expression.is_Integer and not -(2**63) <= int(expression) < 2**63:
+            raise Missing(f"the number {expression} does not fit int64")
+        if expression.is_Number or self._bits(expression) <= _INT64_BITS:
+            return tensor_of(self.size(expression) if own == INT64 else float(expression), own)
+        if own == INT64 and (supplied := self._supply(expression)) is not None:
+            return supplied
+        if kind == "Piecewise":
+            chosen = tensor_of(0, own)
+            for branch, condition in reversed(parts):
+                chosen = ops.where(self._value(condition, BOOL), self._value(branch, own), chosen)
+            return chosen
+        function = ON_NUMBERS.get(kind) or ON_FLOATS.get(kind)
         if function is None:
             raise Missing(f"netkiln cannot compute the symbolic number {expression}")
-        result: Value = function(*map(self._float, expression.args))
-        return result
-
-
-def _is_whole(expression: Expression) -> bool:
-    return bool(expression.is_integer) or not isinstance(expression, sympy.Expr)
+        computing = INT64 if kind in ON_NUMBERS and all(map(is_whole, parts)) else FLOAT64
+        return ops.cast(function(*(self._value(part, computing) for part in parts)), own)

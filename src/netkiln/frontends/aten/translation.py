@@ -1,7 +1,7 @@
 """Turns a functional FX graph of ATen operators into values, node by node."""
 
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,7 +10,7 @@ from torch import Tensor, fx
 from torch._ops import HigherOrderOperator, OpOverload
 
 from netkiln import ops
-from netkiln.base.dtypes import BOOL, Array
+from netkiln.base.dtypes import BOOL, INT64, Array
 from netkiln.base.errors import Error
 from netkiln.frontends.aten import strides
 from netkiln.frontends.aten.arguments import provided
@@ -18,7 +18,7 @@ from netkiln.frontends.aten.dtypes import Weak, from_torch, tensor_of
 from netkiln.frontends.aten.errors import Missing, SymbolicSize
 from netkiln.frontends.aten.registry import lower, supports, weak_arguments
 from netkiln.frontends.aten.symbols import SYMBOLIC, Symbols, expression_of
-from netkiln.ir import Needs, Value
+from netkiln.ir import Dim, Needs, Value
 from netkiln.ir.node import originating_from
 from netkiln.ops.dynamic import checked
 
@@ -26,6 +26,8 @@ aten = torch.ops.aten
 # PyTorch's devices disagree on the sizes of the vectors that these save, and the table's gradients do not read them.
 _UNEVEN = ("_native_batch_norm_legit_no_training", "_embedding_bag", "_embedding_bag_forward_only")
 _HINTS = ("_assert_tensor_metadata", "sym_constrain_range", "sym_constrain_range_for_size", "_print")
+# The device compiles these arguments in, for speed, but their entries take any number.
+_ALSO_WEAK = {aten.pow.Tensor_Scalar: {"exponent"}, aten.roll.default: {"shifts"}}
 
 
 def array_of(tensor: Tensor) -> Array:
@@ -44,10 +46,20 @@ def source_name(node: fx.Node) -> str:
 
 
 class Translation:
-    """`given` has the values of the placeholders that are tensors. `symbols` must know the others."""
+    """`given` has the values of the placeholders that are tensors. `symbols` must know the others.
 
-    def __init__(self, module: fx.GraphModule, given: Mapping[fx.Node, Any], symbols: Symbols) -> None:
+    `storages` gives a placeholder's whole storage and its offset there, if a run can provide them.
+    """
+
+    def __init__(
+        self,
+        module: fx.GraphModule,
+        given: Mapping[fx.Node, Any],
+        symbols: Symbols,
+        storages: Callable[[fx.Node], tuple[Value, Value]] | None = None,
+    ) -> None:
         self._module, self.symbols, self.needs = module, symbols, Needs()
+        self._memory = strides.Memory(self._look_up, symbols, storages)
         self.results: dict[fx.Node, Any] = dict(given)
         for node in module.graph.nodes:
             if node.op == "get_attr":
@@ -60,6 +72,11 @@ class Translation:
         """An argument of a node, as the table takes it."""
         return fx.map_arg(argument, self._look_up)
 
+    def operand(self, argument: Any) -> Any:
+        """The same, but that an integer which may be beyond any size is exact."""
+        example = argument.meta.get("val") if isinstance(argument, fx.Node) else None
+        return self.symbols.operand(example) if isinstance(example, SYMBOLIC) else self[argument]
+
     def _look_up(self, node: fx.Node) -> Any:
         example = node.meta.get("val")
         return self.symbols.number(example) if isinstance(example, SYMBOLIC) else self.results.get(node, example)
@@ -67,6 +84,8 @@ class Translation:
     def _is_known_number(self, node: fx.Node) -> bool:
         """Its expression tells all, and is translated only if something uses it."""
         example = node.meta.get("val")
+        if node.target is aten._local_scalar_dense.default and isinstance(example, torch.SymInt):
+            return False  # what PyTorch has concluded of it must be checked
         if isinstance(example, SYMBOLIC):
             return self.symbols.knows(expression_of(example))
         return isinstance(example, int | float)
@@ -80,25 +99,39 @@ class Translation:
             raise type(error)(f"node {origin}: {error}") from None
 
     def _apply(self, node: fx.Node) -> Any:
-        op, args, kwargs = node.target, self[node.args], self[node.kwargs]
+        op = node.target
         if op is operator.getitem:
-            return args[0][args[1]]
+            return self[node.args[0]][node.args[1]]
         if isinstance(op, HigherOrderOperator) and op.name() in ("cond", "while_loop"):
-            return (self._cond if op.name() == "cond" else self._while_loop)(*args)
+            return (self._cond if op.name() == "cond" else self._while_loop)(*self[node.args])
         if not isinstance(op, OpOverload):
             raise Missing(f"netkiln lacks the operator {getattr(op, '__name__', op)}")
         if op.namespace == "aten" and op._opname in _HINTS:
             return None
         if op in (aten._assert_scalar.default, aten._assert_async.msg, aten._assert_async.default):
-            return self._assert(node, *args)
-        named = {**dict(zip((each.name for each in op._schema.arguments), args, strict=False)), **kwargs}
+            return self._assert(node, *self[node.args])
+        given = {**dict(zip((each.name for each in op._schema.arguments), node.args, strict=False)), **node.kwargs}
         if op in strides.OPERATORS:
-            return strides.OPERATORS[op](node, named, self._look_up, self.symbols)
-        for name, argument in named.items():
-            if isinstance(argument, Weak) and supports(op) and name not in weak_arguments(op):
-                raise SymbolicSize(f"{op}: its argument '{name}' must be known at compile time")
-        result = lower(op, args, kwargs)
+            return strides.OPERATORS[op](self._memory, node, self[given])
+        if op in strides.OFFSETTING:
+            self._memory.learn_offset(node, self[given])
+        result = self._lower(op, given, len(node.args))
         return self._with_unused_results(result, node.meta["val"]) if op._opname in _UNEVEN else result
+
+    def _lower(self, op: OpOverload, given: Mapping[str, Any], positional: int) -> Any:
+        weak = _ALSO_WEAK.get(op) or weak_arguments(op)
+        named = [(name, fx.map_arg(each, self.operand) if name in weak else self[each]) for name, each in given.items()]
+        scalars = {each.name for each in op._schema.arguments if "number" in str(each.type)}
+        unknown = [(name, each) for name, each in named if name not in weak and supports(op)]
+        for name, argument in unknown:
+            if any(isinstance(each, Weak) for each in (argument if isinstance(argument, list) else [argument])):
+                raise SymbolicSize(f"{op}: its argument '{name}' must be known at compile time")
+        try:
+            return lower(op, [each for _, each in named[:positional]], dict(named[positional:]))
+        except TypeError:  # a size serves as a number in arithmetic, but an entry cannot branch on it
+            if name := next((name for name, each in unknown if name in scalars and isinstance(each, Dim)), ""):
+                raise SymbolicSize(f"{op}: its argument '{name}' must be known at compile time") from None
+            raise
 
     def _with_unused_results(self, results: Sequence[Value], examples: Sequence[Tensor]) -> list[Value]:
         shapes = [tuple(self.symbols.size(expression_of(size)) for size in example.shape) for example in examples]
@@ -111,7 +144,14 @@ class Translation:
         """Learns the sizes that data decides, and gives the others PyTorch's form, so that equal sizes look equal."""
         if isinstance(example, list | tuple) and isinstance(result, list | tuple):
             return [self._as_declared(*pair) for pair in zip(result, example, strict=True)]
-        if isinstance(example, SYMBOLIC):
+        if (
+            isinstance(example, torch.SymInt)
+            and isinstance(result, Weak)
+            and self.symbols.knows(expression_of(example))
+        ):
+            holds = ops.equal(tensor_of(result, INT64), tensor_of(self.symbols.operand(example)))
+            self._require(holds, f"the model was traced for a number that equals {example}")
+        elif isinstance(example, SYMBOLIC):
             self.symbols.bind(expression_of(example), Weak(result) if isinstance(result, Value) else result)
         if not isinstance(example, Tensor) or not isinstance(result, Value):
             return result
@@ -122,13 +162,19 @@ class Translation:
         if isinstance(example, torch.SymBool):
             self.needs.nonnegative(self.symbols.size(expression_of(example)) - 1, message)
             return
-        flag = tensor_of(condition, BOOL)
+        self._require(tensor_of(condition, BOOL), message)
+
+    def _require(self, flag: Value, message: str) -> None:
         self.needs.undecided += provided(flag, flag, message).node.requirements
 
     def _call(self, module: fx.GraphModule, operands: Sequence[Any]) -> list[Value]:
         given = dict(zip(module.graph.find_nodes(op="placeholder"), operands, strict=True))
-        body = Translation(module, given, Symbols(self.symbols))
-        returned = body[module.graph.output_node().args[0]]
+        symbols = Symbols(self.symbols)
+        for node, operand in given.items():
+            if isinstance(example := node.meta.get("val"), SYMBOLIC):  # a loop's counter
+                symbols.bind(expression_of(example), Weak(operand) if isinstance(operand, Value) else operand)
+        body = Translation(module, given, symbols)
+        returned: Any = fx.map_arg(module.graph.output_node().args[0], body.operand)
         first, *rest = map(tensor_of, returned if isinstance(returned, list | tuple) else [returned])
         return [checked(first, lambda needs: needs.undecided.extend(body.needs.undecided)), *rest]
 
@@ -137,8 +183,7 @@ class Translation:
         return ops.cond(condition, lambda: self._call(if_true, operands), lambda: self._call(if_false, operands))
 
     def _while_loop(self, test: fx.GraphModule, body: fx.GraphModule, first: Sequence[Any], rest: Sequence[Any]) -> Any:
-        if not all(isinstance(each, Value) for each in first):
-            raise Missing("a loop may carry only tensors")
+        first = list(map(tensor_of, first))
 
         def trip(number: Value, *carried: Value) -> tuple[Value, list[Value], list[Value]]:
             following = self._call(body, [*carried, *rest])

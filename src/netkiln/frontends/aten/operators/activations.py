@@ -3,6 +3,7 @@
 import math
 
 from netkiln import ops
+from netkiln.base import dtypes
 from netkiln.frontends.aten.arguments import axis_of, require
 from netkiln.frontends.aten.dtypes import Scalar, tensor_of
 from netkiln.frontends.aten.registry import aten_op
@@ -59,6 +60,25 @@ def leaky_relu(x: Value, slope: float = 0.01) -> Value:
 def leaky_relu_backward(gradient: Value, x: Value, slope: float, is_result: bool) -> Value:
     require(not is_result or slope >= 0, "an in-place leaky ReLU with a negative slope has no gradient")
     return ops.where(x > 0, gradient, gradient * slope)
+
+
+@aten_op("rrelu_with_noise_functional")
+def rrelu(
+    x: Value, noise: Value, low: float = 1 / 8, high: float = 1 / 3, training: bool = False
+) -> tuple[Value, Value]:
+    require(low <= high, f"Lower bound should be less than or equal to the upper bound, but {low} > {high}")
+    if not training:
+        return leaky_relu(x, (low + high) / 2), noise
+    draws = ops.random_uniform(x.shape, dtypes.arithmetic_dtype(x.dtype)) * (high - low) + low
+    slopes = ops.where(x <= 0, ops.cast(draws, x.dtype), 1)
+    return x * slopes, slopes
+
+
+@aten_op("rrelu_with_noise_backward")
+def rrelu_backward(
+    gradient: Value, x: Value, noise: Value, low: float, high: float, training: bool, is_result: bool
+) -> Value:
+    return gradient * noise if training else leaky_relu_backward(gradient, x, (low + high) / 2, is_result)
 
 
 @aten_op("_prelu_kernel")

@@ -12,7 +12,7 @@ from netkiln.frontends.aten.dtypes import Operand, Scalar, computing, float_type
 from netkiln.frontends.aten.registry import aten_op
 from netkiln.ir import Value
 from netkiln.ops.core import as_array
-from netkiln.ops.numerics import floored_remainder, truncate
+from netkiln.ops.numerics import floored_quotient, floored_remainder, truncate
 
 
 def plus(a: Value, b: Value) -> Value:
@@ -77,27 +77,17 @@ def _truncated_quotient(a: Value, b: Value) -> Value:
     return truncate(a / b) if dtypes.is_float(a.dtype) else a / b
 
 
-def _floored_quotient(a: Value, b: Value) -> Value:
-    rest = ops.remainder(a, b)
-    too_high = ops.cast(ops.where(b < 0, rest > 0, rest < 0), a.dtype)
-    if not dtypes.is_float(a.dtype):
-        return a / b - too_high
-    # Flooring `a / b` would be wrong where the division rounds up to a whole number.
-    quotient = ops.rint((a - rest) / b - too_high)
-    return ops.where(ops.equal(b, 0), a / b, ops.where(ops.equal(quotient, 0), a / b * 0, quotient))
-
-
-@aten_op("div")
+@aten_op("div", "true_divide")
 def div(a: Operand, b: Operand, *, rounding_mode: str | None = None) -> Value:
     if rounding_mode is None:
         return apply(operator.truediv, float_type(a, b), a, b)
     require(rounding_mode in ("trunc", "floor"), f"rounding_mode is '{rounding_mode}', not None, 'trunc' or 'floor'")
-    return _dividing(_floored_quotient if rounding_mode == "floor" else _truncated_quotient, a, b)
+    return _dividing(floored_quotient if rounding_mode == "floor" else _truncated_quotient, a, b)
 
 
 @aten_op("floor_divide")
 def floor_divide(a: Operand, b: Operand) -> Value:
-    return _dividing(_floored_quotient, a, b)
+    return _dividing(floored_quotient, a, b)
 
 
 @aten_op("remainder", "prims::remainder")
@@ -133,6 +123,11 @@ def pow_by_number(x: Value, exponent: float) -> Value:
     dtype = result_type(x, exponent)
     require(exponent >= 0 or dtypes.is_float(dtype), "Integers to negative integer powers are not allowed.")
     return power(x, exponent) if dtype == BOOL else apply(lambda base: raised(base, exponent), dtype, x)
+
+
+@aten_op("square")
+def square(x: Value) -> Value:
+    return pow_by_number(x, 2)
 
 
 @aten_op("pow", "prims::pow")

@@ -36,6 +36,8 @@ def cdist_backward(gradient: Value, a: Value, b: Value, order: float, distances:
         slopes = ops.where(ops.equal(size, 0) | (order == 0), 0, sign(differences) * share)
         return ops.reduce_sum(slopes * gradient[..., None], -2, keepdims=False)
 
+    if 0 in distances.shape:
+        return ops.full(a.shape, 0, a.dtype)
     return apply(of_first, a.dtype, gradient, a, b, distances)
 
 

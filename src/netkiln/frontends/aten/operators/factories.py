@@ -8,11 +8,21 @@ from netkiln import ops
 from netkiln.base import dtypes
 from netkiln.base.dtypes import BOOL, FLOAT64, INT64, DType
 from netkiln.frontends.aten.arguments import at_least, provided, require
-from netkiln.frontends.aten.dtypes import Operand, Scalar, Weak, converted, from_torch, result_type, stored, tensor_of
+from netkiln.frontends.aten.dtypes import (
+    Operand,
+    Scalar,
+    Weak,
+    converted,
+    from_torch,
+    reinterpreted,
+    result_type,
+    stored,
+    tensor_of,
+)
 from netkiln.frontends.aten.registry import aten_op
 from netkiln.ir import Dim, Size, Value, dim
 from netkiln.ops.dynamic import read_sizes
-from netkiln.ops.numerics import is_finite
+from netkiln.ops.numerics import floored_quotient, is_finite
 from netkiln.ops.selection import nonzero
 
 
@@ -26,11 +36,9 @@ def copy(x: Value, source: Operand) -> Value:
     return ops.broadcast_to(converted(tensor_of(source), x.dtype), x.shape)
 
 
-@aten_op("view.dtype", "view_copy.dtype")
+@aten_op("view.dtype", "view_copy.dtype", "prims::view_of_dtype")
 def view_as_type(x: Value, dtype: torch.dtype) -> Value:
-    if from_torch(dtype).itemsize != x.dtype.itemsize:
-        raise NotImplementedError(f"viewing {x.dtype} as {dtype}, which has another width, is not supported")
-    return ops.bitcast(x, from_torch(dtype))
+    return reinterpreted(x, from_torch(dtype))
 
 
 @aten_op("_local_scalar_dense")
@@ -109,10 +117,12 @@ def _range_length(start: Scalar, end: Scalar, step: Scalar, dtype: DType) -> Siz
         span = end - start if step > 0 else start - end
         require(step and dim.bounds(span)[1] >= 0, message)
         return dim.ceil_div(span, abs(step))
-    first, last, stride = (
-        ops.cast(tensor_of(each, INT64 if dtype == INT64 else FLOAT64), FLOAT64) for each in (start, end, step)
-    )
-    count = (last - first) / stride
+    first, last, stride = (tensor_of(each, INT64 if dtype == INT64 else FLOAT64) for each in (start, end, step))
+    count = ops.cast(last - first, FLOAT64) / ops.cast(stride, FLOAT64)
+    if dtype == INT64:  # a quotient of floats would lose a small remainder of large integers
+        count = ops.where(
+            is_finite(count) & (count >= 0), ops.cast(-floored_quotient(first - last, stride), FLOAT64), -1
+        )
     return read_sizes(ops.cast(ops.ceil(provided(count, is_finite(count) & (count >= 0), message)), INT64))[0]
 
 

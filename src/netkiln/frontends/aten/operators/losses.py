@@ -5,10 +5,10 @@ from netkiln.base import dtypes
 from netkiln.frontends.aten.arguments import provided, require, with_shape
 from netkiln.frontends.aten.dtypes import computing, result_type
 from netkiln.frontends.aten.registry import aten_op
-from netkiln.ir import Size, Value
+from netkiln.ir import Shape, Size, Value
 from netkiln.ops.activations import softplus
 from netkiln.ops.elementwise import LIBM
-from netkiln.ops.indexing import positions
+from netkiln.ops.indexing import along_axis, positions
 from netkiln.ops.losses import Labels, negative_log_likelihoods, weigh_labels
 from netkiln.ops.nn import widening
 
@@ -148,3 +148,48 @@ def soft_margin_loss(x: Value, target: Value, reduction: int = _MEAN) -> Value:
 def soft_margin_loss_backward(gradient: Value, x: Value, target: Value, reduction: int) -> Value:
     target = ops.cast(target, x.dtype)
     return _unreduced(gradient, -target * ops.sigmoid(-x * target), reduction)
+
+
+def _of_rows(gradient: Value, slopes: Value, reduction: int, shape: Shape) -> Value:
+    """For a loss that is a mean over each row's classes. `slopes` are those of the sum."""
+    rows, classes = slopes.shape
+    return ops.reshape(
+        slopes * ops.reshape(gradient, [-1, 1]) / (classes * rows if reduction == _MEAN else classes), shape
+    )
+
+
+def _as_rows(x: Value) -> Value:
+    return ops.expand_dims(x, range(2 - x.rank))
+
+
+@aten_op("multi_margin_loss_backward")
+@widening
+def multi_margin_loss_backward(
+    gradient: Value,
+    x: Value,
+    target: Value,
+    power: float,
+    margin: float,
+    weight: Value | None = None,
+    reduction: int = _MEAN,
+) -> Value:
+    rows, classes = _as_rows(x), ops.reshape(target, [-1, 1])
+    is_target = ops.equal(positions(rows.shape, 1), classes)
+    excess = margin - ops.gather(rows, along_axis(classes, 1)) + rows
+    slopes = ops.where((excess > 0) & ~is_target, 2 * excess if power == 2 else ops.full([], 1, x.dtype), 0)
+    slopes = ops.where(is_target, -ops.reduce_sum(slopes, 1), slopes)
+    return _of_rows(gradient, slopes if weight is None else slopes * ops.take(weight, classes, 0), reduction, x.shape)
+
+
+@aten_op("multilabel_margin_loss_backward")
+@widening
+def multilabel_margin_loss_backward(
+    gradient: Value, x: Value, target: Value, reduction: int, is_target: Value
+) -> Value:
+    """A row's targets end at its first negative one. One that is listed twice counts twice."""
+    rows, target = _as_rows(x), _as_rows(target)
+    is_listed, places = ops.cumulative(target >= 0, "minimum", 1), along_axis(ops.maximum(target, 0), 1)
+    pairs = is_listed[:, :, None] & ops.equal(_as_rows(is_target), 0)[:, None, :]
+    misses = ops.cast(pairs & (1 - ops.gather(rows, places)[:, :, None] + rows[:, None, :] > 0), x.dtype)
+    slopes = ops.scatter(ops.reduce_sum(misses, 1, False), places, -ops.reduce_sum(misses, 2, False), "add")
+    return _of_rows(gradient, slopes, reduction, x.shape)

@@ -1,14 +1,20 @@
-"""Matrix products."""
+"""Matrix products, and the functions of matrices that are made of them."""
 
+import math
 from collections.abc import Sequence
 
 from netkiln import ops
-from netkiln.frontends.aten.arguments import axis_of, require, same_type, with_shape
+from netkiln.base.dtypes import FLOAT64, INT64, DType
+from netkiln.frontends.aten.arguments import at_least, axis_of, floats_only, require, same_type, with_shape
 from netkiln.frontends.aten.dtypes import computing, promote_all
 from netkiln.frontends.aten.operators.arithmetic import apply, plus, scaled, times
 from netkiln.frontends.aten.registry import aten_op
-from netkiln.ir import Value
+from netkiln.ir import Shape, Value, dim
 from netkiln.ops.core import with_size
+from netkiln.ops.indexing import positions
+from netkiln.ops.numerics import is_finite
+
+_TAYLOR_TERMS = 18  # after which a matrix of norm 1 adds less than float64's rounding
 
 
 def _product(a: Value, b: Value, ranks: tuple[int, int]) -> Value:
@@ -99,3 +105,47 @@ def cross(a: Value, b: Value, *, dim: int = -1) -> Value:
         return ops.take(x, ops.remainder(ops.iota(3) + steps, 3), axis)
 
     return apply(lambda a, b: turned(a, 1) * turned(b, 2) - turned(a, 2) * turned(b, 1), a.dtype, a, b)
+
+
+def _identity(shape: Shape, dtype: DType) -> Value:
+    return ops.broadcast_to(ops.cast(ops.equal(positions(shape, -2), positions(shape, -1)), dtype), shape)
+
+
+@aten_op("linalg_householder_product")
+def householder_product(vectors: Value, factors: Value) -> Value:
+    """Each column below the diagonal, after a 1, is the normal of a reflection."""
+    floats_only(vectors)
+    same_type(vectors, factors)
+    require(vectors.rank >= 2 and factors.rank == vectors.rank - 1, "expected matrices, and a vector for each")
+    (rows, columns), count = vectors.shape[-2:], factors.shape[-1]
+    factors = with_shape(factors, (*vectors.shape[:-2], count), "tau")
+    vectors = at_least(vectors, dim.minimum(rows - columns, columns - count), 0, "expected rows >= columns >= len(tau)")
+
+    def reflect(trip: Value, product: Value) -> tuple[bool, list[Value], list[Value]]:
+        column, row = ops.reshape(count - 1 - trip, [1]), ops.iota(rows)[:, None]
+        below = ops.cast(ops.take(vectors, column, -1), product.dtype)
+        normal = ops.where(row > column, below, ops.cast(ops.equal(row, column), product.dtype))
+        factor = ops.cast(ops.take(factors, column, -1), product.dtype)[..., None]
+        return True, [product - normal * factor * ops.reduce_sum(normal * product, -2)], []
+
+    return ops.cast(ops.loop(count, [_identity(vectors.shape, FLOAT64)], reflect)[0][0], vectors.dtype)
+
+
+@aten_op("linalg_matrix_exp")
+def matrix_exp(x: Value) -> Value:
+    """Halves each matrix until Taylor's series is exact in float64, and then squares the sum as often."""
+    floats_only(x)
+    require(x.rank >= 2, "The input tensor A must have at least 2 dimensions")
+    wide = ops.cast(with_shape(x, (*x.shape[:-1], x.shape[-2]), "the matrix"), FLOAT64)
+    norm = ops.reduce_max(ops.reduce_sum(ops.absolute(wide), -2), -1)
+    halvings = ops.where(is_finite(norm) & (norm > 1), ops.ceil(ops.log(norm) / math.log(2)), 0)
+    small, identity = wide / 2.0**halvings, _identity(wide.shape, FLOAT64)
+
+    def add_term(trip: Value, total: Value) -> tuple[bool, list[Value], list[Value]]:
+        return True, [identity + small @ total / ops.cast(_TAYLOR_TERMS - trip, FLOAT64)], []
+
+    def square(trip: Value, power: Value) -> tuple[bool, list[Value], list[Value]]:
+        return True, [ops.where(ops.cast(trip, FLOAT64) < halvings, power @ power, power)], []
+
+    series = ops.loop(_TAYLOR_TERMS, [identity], add_term)[0]
+    return ops.cast(ops.loop(ops.cast(ops.reduce_max(halvings), INT64), series, square)[0][0], x.dtype)

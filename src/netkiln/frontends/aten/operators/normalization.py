@@ -1,9 +1,9 @@
-"""Batch, layer and group normalization, and their gradients."""
+"""Batch, layer, group and weight normalization, and their gradients."""
 
 from collections.abc import Sequence
 
 from netkiln import ops
-from netkiln.frontends.aten.arguments import fixed, require, with_shape
+from netkiln.frontends.aten.arguments import axis_of, fixed, require, with_shape
 from netkiln.frontends.aten.dtypes import Scalar, computing, tensor_of
 from netkiln.frontends.aten.errors import Missing
 from netkiln.frontends.aten.layers import Sizes, only
@@ -203,3 +203,13 @@ def group_norm_backward(
     standard = (grouped - average) * inverse
     of_input = standardize_gradient(ops.reshape(layer.weighted(gradient), grouped.shape), standard, inverse, (2,))
     return layer.gradients(wanted, ops.reshape(of_input, x.shape), gradient, ops.reshape(standard, x.shape))
+
+
+@aten_op("_weight_norm_interface_backward")
+def weight_norm_backward(gradient: Value, direction: Value, length: Value, norms: Value, axis: int) -> list[Value]:
+    dtype, axis = direction.dtype, axis_of(axis, direction.rank)
+    gradient, direction = computing(gradient, dtype), computing(direction, dtype)
+    along = ops.reduce_sum(gradient * direction, [each for each in range(direction.rank) if each != axis])
+    scale, norms = (ops.reshape(ops.cast(each, along.dtype), along.shape) for each in (length, norms))
+    of_direction = (gradient - direction * (along / norms / norms)) * (scale / norms)
+    return [ops.cast(of_direction, dtype), ops.cast(ops.reshape(along / norms, length.shape), length.dtype)]

@@ -5,13 +5,16 @@ from functools import partial
 from typing import Any
 
 from netkiln import ops
-from netkiln.frontends.aten.arguments import require, with_shape
+from netkiln.base.dtypes import INT64
+from netkiln.base.limits import MAX_SIZE
+from netkiln.frontends.aten.arguments import at_least, require, with_shape
+from netkiln.frontends.aten.dtypes import tensor_of
 from netkiln.frontends.aten.layers import Sizes, batched, each_axis, sliding_window
 from netkiln.frontends.aten.registry import aten_op
-from netkiln.ir import Value, dim
+from netkiln.ir import Size, Value, dim
 from netkiln.ops import adaptive, pooling
 from netkiln.ops.gradients import adjoint
-from netkiln.ops.indexing import along_axis
+from netkiln.ops.indexing import along_axis, positions
 from netkiln.ops.linear import Window
 
 
@@ -46,6 +49,32 @@ def max_pool(
 def adaptive_max_pool(rank: int, x: Value, size: Sizes) -> list[Value]:
     parts = adaptive.max_pool, adaptive.max_pool_indices
     return [_pooled(x, rank, partial(part, spatial=each_axis(size, rank, "output_size"))) for part in parts]
+
+
+def _fractional_starts(samples: Value, room: Size, count: Size) -> Value:
+    """(channels, count): where the windows start, rounded as PyTorch does it. The last starts at `room`."""
+    step = tensor_of(room, samples.dtype) / dim.maximum(count - 1, 1)
+    number = ops.iota(count)
+    starts = ops.cast((ops.cast(number, samples.dtype) + samples) * step, INT64) - ops.cast(samples * step, INT64)
+    return ops.where(number < count - 1, starts, room)
+
+
+def fractional_max_pool(rank: int, x: Value, kernel: Sizes, size: Sizes, samples: Value) -> list[Value]:
+    images, kernel, size = batched(x, rank), each_axis(kernel, rank, "kernel_size"), each_axis(size, rank, "size")
+    channels, spatial = dim.product(images.shape[:2]), images.shape[2:]
+    samples = with_shape(ops.narrow(samples, 0, 0, images.shape[0]), [*images.shape[:2], rank], "random_samples")
+    samples = ops.reshape(samples if rank == 3 else ops.flip(samples, 2), [channels, rank, 1])
+    places = tensor_of(0)  # (channels, count, taps, count, taps, ...)
+    for axis, (length, taps, count) in enumerate(zip(spatial, kernel, size, strict=True)):
+        samples = at_least(samples, length, count + taps - 1, "an axis of {0} is too short for windows that need {1}")
+        along = _fractional_starts(samples[:, axis], length - taps, count)[:, :, None] + ops.iota(taps)
+        shape = [channels, *[1, 1] * axis, count, taps, *[1, 1] * (rank - 1 - axis)]
+        places = places * length + ops.reshape(along, shape)
+    under = ops.gather(ops.reshape(images, [channels, dim.product(spatial)]), [positions(places.shape, 0), places])
+    window = range(2, under.rank, 2)
+    largest = ops.reduce_max(under, window)
+    first = ops.reduce_min(ops.where(ops.equal(under, largest) | ops.is_nan(under), places, MAX_SIZE), window)
+    return [ops.reshape(each, [*x.shape[:-rank], *size]) for each in (largest, first)]
 
 
 def max_pool_backward(rank: int, gradient: Value, x: Value, *rest: Any) -> Value:
@@ -94,6 +123,8 @@ _FAMILIES: dict[str, Callable[..., Any]] = {
     "max_pool{}d_with_indices_backward": max_pool_backward,
     "adaptive_max_pool{}d": adaptive_max_pool,
     "adaptive_max_pool{}d_backward": max_pool_backward,
+    "fractional_max_pool{}d": fractional_max_pool,
+    "fractional_max_pool{}d_backward": max_pool_backward,
     "avg_pool{}d": average_pool,
     "avg_pool{}d_backward": average_pool_backward,
     "_adaptive_avg_pool{}d": adaptive_average_pool,

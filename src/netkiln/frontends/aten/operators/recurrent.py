@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from netkiln import ops
-from netkiln.frontends.aten.errors import Missing
 from netkiln.frontends.aten.layers import linear
 from netkiln.frontends.aten.operators.activations import sigmoid_backward, tanh_backward
+from netkiln.frontends.aten.operators.softmax import dropout as drop_out
 from netkiln.frontends.aten.registry import aten_op
 from netkiln.ir import Value
 
@@ -105,13 +105,11 @@ def recur(
     bidirectional: bool,
     batch_first: bool,
 ) -> list[Value]:
-    if training and dropout and layers > 1:
-        raise Missing("dropout between recurrent layers is not supported; export the model in eval mode")
     directions, states = 1 + bidirectional, [initial] if isinstance(initial, Value) else initial
     count, finals = len(weights) // (layers * directions), []
     x = ops.move_axis(x, 1, 0) if batch_first else x
     for first in range(0, layers * directions, directions):
-        outputs = []
+        x, outputs = drop_out(x, dropout, True)[0] if first and training and dropout else x, []
         for number in range(first, first + directions):
             ordered = partial(ops.flip, axis=0) if number > first else lambda sequence: sequence
             own = weights[number * count : (number + 1) * count]

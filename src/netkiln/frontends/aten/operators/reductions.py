@@ -8,7 +8,7 @@ import torch
 
 from netkiln import ops
 from netkiln.base import dtypes
-from netkiln.base.dtypes import BOOL, INT64, UINT8, DType
+from netkiln.base.dtypes import BOOL, FLOAT64, INT64, UINT8, DType
 from netkiln.base.errors import ModelError
 from netkiln.frontends.aten.arguments import at_least, at_least_1d, axes_of, axis_of, flat, floats_only, require
 from netkiln.frontends.aten.dtypes import computing, float_type, from_torch, tensor_of
@@ -129,9 +129,12 @@ def aminmax(x: Value, *, dim: int | None = None, keepdim: bool = False) -> tuple
 
 
 def _variance(x: Value, axes: Axes, correction: float | None) -> Value:
-    centred = x - ops.mean(x, axes)
-    centred = centred - ops.mean(centred, axes)  # what rounding the first mean left
-    count = tensor_of(dim.product(x.shape[axis] for axis in axes), x.dtype)
+    """In float64, as on PyTorch's CPU, since the squares of float32 numbers may not fit float32."""
+    wide = ops.cast(x, FLOAT64)
+    centred = wide - ops.mean(wide, axes)
+    if x.dtype == FLOAT64:
+        centred = centred - ops.mean(centred, axes)  # what rounding the first mean left
+    count = tensor_of(dim.product(x.shape[axis] for axis in axes), FLOAT64)
     return ops.reduce_sum(centred * centred, axes) / ops.relu(count - (1 if correction is None else correction))
 
 
@@ -145,7 +148,8 @@ def _register_spread(name: str, finish: Callable[[Value], Value]) -> None:
     def spread_and_mean(
         x: Value, dims: Dims = None, *, correction: float | None = None, keepdim: bool = False
     ) -> tuple[Value, Value]:
-        return spread(x, dims, correction=correction, keepdim=keepdim), mean(x, dims, keepdim)
+        average = ops.cast(mean(x, dims, keepdim, dtype=torch.float64), x.dtype)
+        return spread(x, dims, correction=correction, keepdim=keepdim), average
 
 
 _register_spread("var", lambda variance: variance)

@@ -5,10 +5,12 @@ from typing import Any, TypeVar
 
 from netkiln import ops
 from netkiln.frontends.aten.arguments import at_least, at_least_1d, axes_of, axis_of, flat, require, with_shape
+from netkiln.frontends.aten.dtypes import Weak, tensor_of
 from netkiln.frontends.aten.registry import aten_op
 from netkiln.ir import Size, Value, dim
 from netkiln.ops.core import with_size
 from netkiln.ops.indexing import positions, windows
+from netkiln.ops.numerics import floored_remainder
 
 _Lowering = TypeVar("_Lowering", bound=Callable[..., Any])
 
@@ -23,7 +25,7 @@ def identity(x: Value) -> Value:
     return x
 
 
-@aten_op("view.default", "view_copy.default", "_unsafe_view", "reshape", "prims::reshape")
+@aten_op("view.default", "view_copy.default", "_unsafe_view", "reshape", "_reshape_copy", "prims::reshape")
 def view(x: Value, shape: Sequence[Size]) -> Value:
     require(not (-1 in shape and 0 in shape), f"cannot reshape to {list(shape)}: the -1 could be any size")
     return ops.reshape(x, shape)
@@ -115,14 +117,15 @@ def flip(x: Value, axes: Sequence[int]) -> Value:
 
 
 @aten_op("roll")
-def roll(x: Value, shifts: Sequence[Size], axes: Sequence[int] = ()) -> Value:
+def roll(x: Value, shifts: Sequence[Size | Weak], axes: Sequence[int] = ()) -> Value:
     require(shifts and len(shifts) == (len(axes) or 1), "shifts and dimensions must align")
     if not axes:
         return ops.reshape(roll(flat(x), shifts, [0]), x.shape)
     rows = at_least_1d(x)
     for shift, axis in zip(shifts, (axis_of(axis, x.rank) for axis in axes), strict=True):
-        length = rows.shape[axis]
-        rows = ops.take(rows, ops.iota(length) - shift % dim.maximum(length, 1), axis)
+        length, period = rows.shape[axis], dim.maximum(rows.shape[axis], 1)
+        steps = floored_remainder(shift.value, tensor_of(period)) if isinstance(shift, Weak) else shift % period
+        rows = ops.take(rows, ops.iota(length) - steps, axis)
     return ops.reshape(rows, x.shape)
 
 

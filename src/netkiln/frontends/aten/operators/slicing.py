@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from netkiln import ops
 from netkiln.frontends.aten.arguments import at_least, axis_of, fixed, require, with_shape
-from netkiln.frontends.aten.dtypes import from_torch, promote_all
+from netkiln.frontends.aten.dtypes import converted, from_torch, promote_all
 from netkiln.frontends.aten.errors import OutOfRange
 from netkiln.frontends.aten.operators.shapes import view_op
 from netkiln.frontends.aten.registry import aten_op
@@ -37,7 +37,7 @@ def slice_scatter(
     x: Value, source: Value, axis: int = 0, start: Size | None = None, end: Size | None = None, step: Size = 1
 ) -> Value:
     axis = _axis(x, axis)
-    source = with_shape(ops.cast(source, x.dtype), slice_of(x, axis, start, end, step).shape, "src")
+    source = with_shape(converted(source, x.dtype), slice_of(x, axis, start, end, step).shape, "src")
     length, count = x.shape[axis], source.shape[axis]
     if count == length:
         return source
@@ -69,7 +69,7 @@ def select(x: Value, axis: int, index: Size) -> Value:
 @aten_op("select_scatter")
 def select_scatter(x: Value, source: Value, axis: int, index: Size) -> Value:
     axis, replaced = _axis(x, axis), select(x, axis, index)
-    source = with_shape(ops.cast(source, x.dtype), replaced.shape, "src")
+    source = with_shape(converted(source, x.dtype), replaced.shape, "src")
     position = _from_front(index, x.shape[axis])
     x = at_least(x, dim.minimum(position, x.shape[axis] - 1 - position), 0, "the index is out of range")
     return ops.where(ops.equal(positions(x.shape, axis), position), ops.expand_dims(source, axis), x)

@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-import torch._inductor.inductor_prims  # defines prims.fma, which Dynamo writes for `addcmul_`
 from torch import Tensor
 from torch._ops import OpOverload
 
@@ -36,7 +35,7 @@ def _for_each(op: OpOverload, function: Callable[..., Any], *args: Any, **kwargs
 @functools.cache
 def list_decompositions() -> Mapping[OpOverload, Callable[..., Any]]:
     names = {name.partition(".")[0] for name in torch._C._dispatch_get_all_op_names() if name.startswith(_PREFIX)}
-    table: dict[OpOverload, Callable[..., Any]] = {torch.ops.prims.fma.default: lambda a, b, c: a * b + c}
+    table: dict[OpOverload, Callable[..., Any]] = {}
     for name in names:
         single = name.removeprefix(_PREFIX)
         if function := _SPECIAL.get(single) or getattr(aten, single, None):
