@@ -254,7 +254,7 @@ def judge_traced(entry, sample, options):
             return "absent", ""
         return "missing" if isinstance(error, NotImplementedError) else "WRONG", describe(error, sample)
     try:
-        expected = run(entry, sample, mover("cpu"))
+        expected = run(entry, sample, mover(DEVICE))
         assert_same_form(found, expected)
         assert_close(entry, found, expected)
     except AssertionError as error:

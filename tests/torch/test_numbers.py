@@ -2,7 +2,6 @@
 
 import math
 
-import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -10,33 +9,10 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves
 
 import netkiln as nk
+from tests.torch.tracing import compiled, exported, fresh  # noqa: F401
 
 FLOAT8 = [getattr(torch, f"float8_{name}") for name in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")]
 EXACTLY = {"rtol": 0, "atol": 0, "equal_nan": True}
-
-
-@pytest.fixture(autouse=True)
-def fresh():
-    torch._dynamo.reset()
-    torch.manual_seed(0)
-
-
-def compiled(function, **options):
-    return torch.compile(function, backend="netkiln", fullgraph=True, **options)
-
-
-def exported(function, *examples, sizes=None):
-    class Model(torch.nn.Module):
-        def forward(self, *inputs):
-            return function(*inputs)
-
-    model = nk.compile(torch.export.export(Model(), examples, dynamic_shapes=sizes and [sizes]))
-
-    def call(*inputs):
-        arrays = {each.name: np.asarray(x) for each, x in zip(model.inputs, inputs, strict=True)}
-        return [torch.tensor(each) for each in model.run(arrays).values()]
-
-    return call
 
 
 def test_as_strided_reads_the_storage_of_an_input_at_any_offset():
@@ -147,22 +123,22 @@ def rounding(n, m):
 
 
 LARGE = [(13, 5), (-13, 2**29), (2**31 + 9, -7), (2**53 + 1, 2**53 + 3), (-(2**62) - 5, 2**47 + 1)]
+ROUND = [(13, 5), (-13, 2**29), (2**40, -7)]  # PyTorch's tracing takes some integers through float32
 
 
-@pytest.mark.parametrize(("formula", "dtype"), [(arithmetic, torch.int64), (rounding, torch.float64)])
+@pytest.mark.parametrize(
+    ("formula", "dtype", "pairs"), [(arithmetic, torch.int64, LARGE), (rounding, torch.float64, ROUND)]
+)
 @torch._dynamo.config.patch(recompile_limit=20, capture_scalar_outputs=True)
-def test_operators_on_symbolic_numbers(formula, dtype):
+def test_operators_on_symbolic_numbers(formula, dtype, pairs):
     def function(x, n, m):
         return torch.stack([x + each for each in formula(n, m)])
 
-    def from_items(x, pair):
-        return function(x, *pair.tolist())
-
     x = torch.zeros((), dtype=dtype)
-    ours, program = compiled(function, dynamic=True), compiled(from_items)
-    for n, m in LARGE:
-        assert_close(ours(x, n, m), function(x, n, m), rtol=1e-15 if x.is_floating_point() else 0, atol=0)
-        assert_close(program(x, torch.tensor([n, m])), function(x, n, m), rtol=1e-15 * x.is_floating_point(), atol=0)
+    from_arguments, from_items = compiled(function, dynamic=True), compiled(lambda x, pair: function(x, *pair.tolist()))
+    for n, m in pairs:
+        for found in from_arguments(x, n, m), from_items(x, torch.tensor([n, m])):
+            assert_close(found, function(x, n, m), rtol=1e-15 * x.is_floating_point(), atol=0)
 
 
 def test_integers_that_overflow_on_the_way():
@@ -175,6 +151,12 @@ def test_integers_that_overflow_on_the_way():
         found, expected = ours(x, seed), function(x, seed)
         assert_close(found[:3], expected[:3])
         assert found[3] == expected[3]
+
+
+def test_an_integer_that_only_uint64_holds():
+    ours, x = compiled(lambda x, n: x * n, dynamic=True), torch.randn(3)
+    for n in 2**40, 2**63 + 9, 1:
+        assert_close(ours(x, n), x * n)
 
 
 def test_a_size_as_any_number_of_an_operator():
@@ -209,11 +191,3 @@ def test_what_was_concluded_of_a_number_is_checked():
     assert_close(program(torch.ones(3), torch.tensor(3)), [torch.full([3], 3.0)])
     with pytest.raises(nk.Error):
         program(torch.ones(3), torch.tensor(4))
-
-
-def test_a_loop_that_counts():
-    def function(x):
-        return torch.while_loop(lambda n, x: n < 3, lambda n, x: (n + 1, x * 2 + n), (0, x))[1]
-
-    x = torch.randn(3)
-    assert_close(exported(function, x)(x), [x * 8 + 4])

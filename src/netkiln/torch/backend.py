@@ -84,18 +84,19 @@ class _Compiled:
     ) -> Any:
         key: Hashable = tuple([kind_of_integer(arguments[position]) for position in self._integers])
         if self._needs_sizes:
-            key = (*(arguments[n] for n in self._integers), *(arguments[n].shape for n in self._varying))
-        program = programs.get(key)
-        if program is None:
-            try:
+            key = ("fixed", *(arguments[n] for n in self._integers), *(arguments[n].shape for n in self._varying))
+        try:
+            program = programs.get(key)
+            if program is None:
                 program = Program(self._module, self._ending.computed, arguments, constants(), self._needs_sizes)
-            except SymbolicSize:
-                if self._needs_sizes:
-                    raise
-                self._needs_sizes = True
-                return self.run_with(programs, constants, arguments)
-            remember(programs, key, program, MOST_SHAPES)
-        return self._ending.finish(*arguments, *program(arguments))
+                remember(programs, key, program, MOST_SHAPES)
+            results = program(arguments)
+        except SymbolicSize:
+            if self._needs_sizes:
+                raise
+            self._needs_sizes = True
+            return self.run_with(programs, constants, arguments)
+        return self._ending.finish(*arguments, *results)
 
 
 @dataclass

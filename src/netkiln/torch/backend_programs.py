@@ -14,7 +14,7 @@ from torch.fx.experimental.symbolic_shapes import has_free_symbols
 from netkiln import ops
 from netkiln.base.dtypes import INT64, UINT8, Array, DType
 from netkiln.frontends.aten.dtypes import Weak, from_torch, tensor_of, to_torch
-from netkiln.frontends.aten.errors import Invalid, Missing
+from netkiln.frontends.aten.errors import Invalid, Missing, SymbolicSize
 from netkiln.frontends.aten.expressions import Expression
 from netkiln.frontends.aten.strides import OPERATORS, base_of, fills_storage, storage_order, viewed_by
 from netkiln.frontends.aten.symbols import SIZE_BITS, SYMBOLIC, Symbols, expression_of
@@ -120,7 +120,8 @@ class Program:
     def _translate(
         self, module: fx.GraphModule, arguments: Sequence[Any], constants: Mapping[int, Array], fixed: bool
     ) -> Translation:
-        nodes, symbols = module.graph.find_nodes(op="placeholder"), Symbols(supply=self._supply_integer)
+        nodes = module.graph.find_nodes(op="placeholder")
+        symbols = Symbols(supply=functools.partial(self._supply_integer, arguments if fixed else None))
         examples = [node.meta.get("val") for node in nodes]
         integers = [(expression_of(each), n) for n, each in enumerate(examples) if isinstance(each, torch.SymInt)]
         self._known = {expression: position for expression, position in integers if expression.is_Symbol}
@@ -172,7 +173,7 @@ class Program:
             self._derive([], INT64, lambda arguments: torch.tensor(arguments[position].storage_offset(), device="cpu")),
         )
 
-    def _supply_integer(self, expression: Expression) -> Value | None:
+    def _supply_integer(self, fixed: Sequence[Any] | None, expression: Expression) -> Value | None:
         """Python's integers do not overflow, so what follows from the arguments alone is computed with them."""
         symbols = list(expression.free_symbols)
         if not self._known.keys() >= set(symbols):
@@ -180,14 +181,19 @@ class Program:
         positions = [self._known[symbol] for symbol in symbols]
 
         @functools.lru_cache(MOST_SHAPES)
-        def evaluate(*numbers: int) -> Tensor:
+        def evaluate(*numbers: int) -> int:
             result = expression.xreplace(dict(zip(symbols, map(sympy.Integer, numbers), strict=True)))
             whole = int(result if isinstance(result, sympy.Expr) else bool(result))
-            if not -(2**63) <= whole < 2**63:
-                raise Invalid(f"the number {whole} does not fit int64")
+            if not -(2**63) <= whole < 2**64:
+                raise Invalid(f"the number {whole} does not fit 64 bits")
+            return whole
+
+        def make(arguments: Sequence[Any]) -> Tensor:
+            if (whole := evaluate(*(arguments[n] for n in positions))) >= 2**63:
+                raise SymbolicSize(f"the number {whole} fits only uint64, and so must be known at compile time")
             return torch.tensor(whole, device="cpu")
 
-        return self._derive([], INT64, lambda arguments: evaluate(*(arguments[n] for n in positions)))
+        return tensor_of(evaluate(*(fixed[n] for n in positions))) if fixed else self._derive([], INT64, make)
 
     def _declare_integer(
         self, position: int, name: str, expression: Any, number: int, fixed: bool, symbols: Symbols

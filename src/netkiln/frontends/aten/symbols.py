@@ -89,7 +89,7 @@ class Symbols:
         expression = expression_of(symbolic)
         if isinstance(symbolic, torch.SymInt) and self._bits(expression) <= _INT64_BITS:
             return self.size(expression)
-        dtype = {torch.SymInt: INT64, torch.SymFloat: FLOAT64, torch.SymBool: BOOL}[type(symbolic)]
+        dtype = {torch.SymFloat: FLOAT64, torch.SymBool: BOOL}.get(type(symbolic))
         value = self._value(expression, dtype)
         known = as_array(value)
         return Weak(value) if known is None else known.item()
@@ -159,12 +159,12 @@ class Symbols:
             return bits[0] * int(expression.args[1])
         return sum(bits) if kind == "Mul" else max(bits) + (kind == "Add") if kind in ON_SIZES else beyond
 
-    def _value(self, expression: Expression, dtype: DType) -> Value:
+    def _value(self, expression: Expression, dtype: DType | None) -> Value:
         if expression.is_Number and dtype == FLOAT64:
             return tensor_of(float(expression))
         if expression not in self._values:
             self._values[expression] = self._compute_value(expression)
-        return ops.cast(self._values[expression], dtype)
+        return tensor_of(self._values[expression], dtype)
 
     def _compute_value(self, expression: Expression) -> Value:
         kind, parts = kind_of(expression), expression.args

@@ -102,8 +102,8 @@ class Translation:
         op = node.target
         if op is operator.getitem:
             return self[node.args[0]][node.args[1]]
-        if isinstance(op, HigherOrderOperator) and op.name() in ("cond", "while_loop"):
-            return (self._cond if op.name() == "cond" else self._while_loop)(*self[node.args])
+        if isinstance(op, HigherOrderOperator) and op.name() in _CONTROL:
+            return _CONTROL[op.name()](self, *self[node.args])
         if not isinstance(op, OpOverload):
             raise Missing(f"netkiln lacks the operator {getattr(op, '__name__', op)}")
         if op.namespace == "aten" and op._opname in _HINTS:
@@ -175,7 +175,9 @@ class Translation:
                 symbols.bind(expression_of(example), Weak(operand) if isinstance(operand, Value) else operand)
         body = Translation(module, given, symbols)
         returned: Any = fx.map_arg(module.graph.output_node().args[0], body.operand)
-        first, *rest = map(tensor_of, returned if isinstance(returned, list | tuple) else [returned])
+        returned = returned if isinstance(returned, list | tuple) else [returned]
+        # A backward pass gives None for what has no gradient.
+        first, *rest = (tensor_of(0 if each is None else each) for each in returned)
         return [checked(first, lambda needs: needs.undecided.extend(body.needs.undecided)), *rest]
 
     def _cond(self, flag: Any, if_true: fx.GraphModule, if_false: fx.GraphModule, operands: Sequence[Any]) -> Any:
@@ -190,6 +192,23 @@ class Translation:
             return self._call(test, [*following, *rest])[0], following, []
 
         return ops.loop(None, first, trip, start=self._call(test, [*first, *rest])[0])[0]
+
+    def _scan(self, body: fx.GraphModule, first: Sequence[Value], rows: Sequence[Value], rest: Sequence[Any]) -> Any:
+        def trip(number: Value, *carried: Value) -> tuple[bool, list[Value], list[Value]]:
+            results = self._call(body, [*carried, *(ops.gather(each, [number]) for each in rows), *rest])
+            return True, results[: len(carried)], results[len(carried) :]
+
+        last, stacks = ops.loop(rows[0].shape[0], first, trip)
+        return [*last, *stacks]
+
+
+_CONTROL: dict[str, Callable[..., Any]] = {
+    "cond": Translation._cond,
+    "while_loop": Translation._while_loop,
+    "scan": Translation._scan,
+    "map_impl": lambda self, body, rows, rest: self._scan(body, [], rows, rest),
+    "invoke_subgraph": lambda self, body, name, *operands: self._call(body, operands),
+}
 
 
 def with_declared_sizes(value: Value, example: Tensor, symbols: Symbols) -> Value:

@@ -109,3 +109,11 @@ def fold(x: Value, size: Sizes, kernel: Sizes, dilation: Sizes, padding: Sizes, 
     columns = with_shape(columns, [columns.shape[0], channels * taps, blocks], "the input")
     image = add_patches(ops.reshape(columns, [columns.shape[0], channels, taps, blocks]), window, spatial)
     return ops.reshape(image, [*x.shape[:-2], channels, *spatial])
+
+
+@aten_op("conv_tbc")
+def time_major_convolution(x: Value, weights: Value, bias: Value, padding: int = 0) -> Value:
+    """The input is (time, batch, channels), and the weights are (taps, inputs, outputs)."""
+    require(x.rank == weights.rank == 3, "the input and the weight must have 3 dims")
+    x, weights = ops.transpose(x, [1, 2, 0]), ops.transpose(weights, [2, 1, 0])
+    return ops.transpose(convolution(x, weights, bias, [1], [padding], [1], False, [0], 1), [2, 0, 1])

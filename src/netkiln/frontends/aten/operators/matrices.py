@@ -3,14 +3,17 @@
 import math
 from collections.abc import Sequence
 
+import torch
+
 from netkiln import ops
 from netkiln.base.dtypes import FLOAT64, INT64, DType
 from netkiln.frontends.aten.arguments import at_least, axis_of, floats_only, require, same_type, with_shape
-from netkiln.frontends.aten.dtypes import computing, promote_all
+from netkiln.frontends.aten.dtypes import computing, from_torch, promote_all
 from netkiln.frontends.aten.operators.arithmetic import apply, plus, scaled, times
 from netkiln.frontends.aten.registry import aten_op
 from netkiln.ir import Shape, Value, dim
 from netkiln.ops.core import with_size
+from netkiln.ops.dynamic import read_sizes
 from netkiln.ops.indexing import positions
 from netkiln.ops.numerics import is_finite
 
@@ -72,6 +75,32 @@ def addr(x: Value, a: Value, b: Value, *, beta: float = 1, alpha: float = 1) -> 
 @aten_op("_int_mm")
 def int_mm(a: Value, b: Value) -> Value:
     return _product(ops.cast(a, "int32"), ops.cast(b, "int32"), (2, 2))
+
+
+@aten_op("_grouped_mm")
+def grouped_mm(
+    a: Value, b: Value, ends: Value | None = None, bias: Value | None = None, dtype: torch.dtype | None = None
+) -> Value:
+    """A product for each group. An operand of rank 2 has all groups along one axis, and `ends` says where they end."""
+    require(bias is None and {a.rank, b.rank} <= {2, 3}, "expected operands of 2 or 3 dimensions, and no bias")
+    require((ends is None) == (a.rank == b.rank == 3), "offs must be given exactly if an operand is 2-D")
+    target = from_torch(dtype, a.dtype)
+    if ends is None:
+        return ops.cast(_product(a, b, (3, 3)), target)
+    if (a.rank, b.rank) == (3, 2):
+        return ops.move_axis(grouped_mm(ops.move_axis(b, 0, 1), ops.move_axis(a, 1, 2), ends, None, dtype), 0, 1)
+    bounds = ops.pad(ops.cast(ends, INT64), [(1, 0)])
+
+    def multiply(group: Value, *rows: Value) -> tuple[bool, list[Value], list[Value]]:
+        start, end = read_sizes(ops.gather(bounds, [group + ops.iota(2)]))
+        if b.rank == 2:
+            parts = ops.narrow(a, 1, start, end - start), ops.narrow(b, 0, start, end - start)
+            return True, [], [ops.cast(_product(*parts, (2, 2)), target)]
+        product = _product(ops.narrow(a, 0, start, end - start), ops.gather(b, [group]), (2, 2))
+        return True, [ops.scatter(rows[0], [ops.iota(end - start) + start], ops.cast(product, target))], []
+
+    rows, stacks = ops.loop(ends.size, [ops.full([a.shape[0], b.shape[2]], 0, target)] if b.rank == 3 else [], multiply)
+    return (rows or stacks)[0]
 
 
 @aten_op("_trilinear")
