@@ -184,11 +184,11 @@ def test_the_fallback_is_an_option_and_warns():
     x = counting(2, 2) + 1
     netkiln.torch.register(cpu_fallback=True)
     try:
-        with pytest.warns(RuntimeWarning, match="aten.linalg_matrix_exp"):
-            found = torch.linalg.matrix_exp(x)
+        with pytest.warns(RuntimeWarning, match="aten.special_airy_ai"):
+            found = torch.special.airy_ai(x)
     finally:
         netkiln.torch.register()
-    assert_close(found.cpu(), torch.linalg.matrix_exp(x.cpu()))
+    assert_close(found.cpu(), torch.special.airy_ai(x.cpu()))
     assert found.device == x.device
 
 
