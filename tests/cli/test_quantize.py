@@ -96,6 +96,7 @@ def test_a_calibration_must_suit_the_model(netkiln, files, command):
         (["--method", "best"], "'ifmr'"),
         (["--target", "z80"], "z80"),
         (["--mean", "grey"], "--mean takes numbers"),
+        (["--range", "9,1"], "--range takes the values of black and of white"),
         (["--crop", "0"], "--crop takes a size"),
         (["-o", "missing/out.kiln"], "no folder 'missing'"),
         (["-o", "model.onnx"], "replace the model"),

@@ -1,3 +1,5 @@
+import os
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -23,6 +25,27 @@ def test_arrays_and_pictures_are_found_and_the_rest_is_left(tmp_path):
         (str(tmp_path / name), ["x"], np.float32, (batch, 3, 4, 4))
         for name, batch in (("a.npy", 1), ("b.npz", 2), ("cats/c.JPG", 1))
     ]
+
+
+def test_links_are_followed_and_what_is_passed_over_is_named(tmp_path):
+    for name in ("samples/own/a.npy", "elsewhere/b.npy", "beside/c.npy", "samples/.hidden/d.npy"):
+        (tmp_path / name).parent.mkdir(parents=True)
+        np.save(tmp_path / name, np.ones((3, 4, 4)))
+    top = tmp_path / "samples"
+    links = {"linked": "../elsewhere", "linked/back": "../samples", "own/up": "../..", "alias": "own"}
+    links |= {"a.npy": "own/a.npy", "gone.npy": "nothing", "itself": "itself"}
+    for name, target in links.items():
+        (top / name).symlink_to(target)
+    os.mkfifo(top / "pipe.npy")
+    files = SampleFiles(top, PICTURE)
+    assert [label for label, _ in files] == [str(top / "linked/b.npy"), str(top / "own/a.npy")]
+    assert {what: {str(path.relative_to(top)) for path in paths} for what, paths in files.passed_over.items()} == {
+        "what is hidden": {".hidden"},
+        "what is reached twice": {"a.npy", "alias"},
+        "links that lead nowhere": {"gone.npy", "itself"},
+        "links that lead back to a folder above them": {"linked/back", "own/up"},
+        "pipes, sockets and devices": {"pipe.npy"},
+    }
 
 
 def test_one_file_with_narrower_integers(tmp_path):

@@ -76,7 +76,7 @@ def _read_picture(path: str, name: str, declared: Sequence[TensorInfo], preproce
     by_name = {each.name: each for each in declared}
     if name not in by_name:
         raise InputError(f"the model has no input named '{name}'. The inputs are {', '.join(by_name)}.")
-    reader = PictureReader(by_name[name], preprocessing)
+    reader = PictureReader(by_name[name], preprocessing, note)
     pixels = reader.read(path)
     note(str(reader))
     return pixels

@@ -54,6 +54,10 @@ class Pictures(NamedTuple):
     ] = None
     std: Annotated[str | None, typer.Option(metavar="R,G,B", help="Then divides them.  [default: ImageNet's]")] = None
     bgr: Annotated[bool, typer.Option("--bgr", help="The model takes blue first; so do --mean and --std.")] = False
+    range: Annotated[
+        str | None,
+        typer.Option(metavar="BLACK,WHITE", help="The picture's own values for those.  [default: by its type]"),
+    ] = None
 
 
 class Running(NamedTuple):

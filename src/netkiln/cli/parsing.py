@@ -1,7 +1,9 @@
 """Shapes, sizes and numbers, as people type them."""
 
+import math
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 
 from netkiln.base.errors import InputError
 from netkiln.quant.pictures import Preprocessing
@@ -26,11 +28,24 @@ def parse_shapes(texts: Sequence[str]) -> Shapes:
 
 
 def parse_preprocessing(
-    resize: str | None, crop: str | None, mean: str | None, std: str | None, bgr: bool
+    resize: str | None, crop: str | None, mean: str | None, std: str | None, bgr: bool, range: str | None
 ) -> Preprocessing:
     resized, cropped = _parse_size("--resize", resize), _parse_size("--crop", crop)
     cropped = (cropped, cropped) if isinstance(cropped, int) else cropped
-    return Preprocessing(resized, cropped, _parse_numbers("--mean", mean), _parse_numbers("--std", std), bgr)
+    means, deviations = _parse_numbers("--mean", mean), _parse_numbers("--std", std)
+    return Preprocessing(resized, cropped, means, deviations, bgr, _parse_range(range))
+
+
+def _parse_range(text: str | None) -> tuple[float, float] | None:
+    """Black is 0 if only white is given."""
+    if text is None:
+        return None
+    with suppress(InputError, ValueError):
+        numbers = _parse_numbers("--range", text) or []
+        black, white = [0, *numbers] if len(numbers) == 1 else numbers
+        if -math.inf < black < white < math.inf:
+            return black, white
+    raise InputError(f"--range takes the values of black and of white, such as 0,4095 or -1,1, not '{text}'")
 
 
 def _parse_size(flag: str, text: str | None) -> int | tuple[int, int] | None:

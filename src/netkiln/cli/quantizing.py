@@ -12,6 +12,8 @@ from netkiln.formats.kiln import TensorInfo
 from netkiln.quant.pictures import Preprocessing
 from netkiln.quant.samples import SampleFiles
 
+_MOST_NAMED = 20
+
 
 def quantize_model(
     file: ModelFile, folder: Path, preprocessing: Preprocessing, output: Path, method: str, target: str, as_json: bool
@@ -23,12 +25,14 @@ def quantize_model(
     check_outputs(file.path, calibration_path)
     with progress(f"Reading {file.name}"):
         graph = file.graph()
-    samples = SampleFiles(folder, _inputs_of(graph), preprocessing)
-    if samples.strays:
-        note(f"Ignoring what is neither an array nor a picture: {node_list(list(map(str, samples.strays)))}")
+    samples = SampleFiles(folder, _inputs_of(graph), preprocessing, note)
+    for what, paths in samples.passed_over.items():
+        note(f"Ignoring {what}: {node_list(list(map(str, paths)), _MOST_NAMED)}")
     if samples.pictures:
         note(str(samples.pictures))
     quantized = nk.quantize(graph, samples, method=method)
+    if unused := [f"'{name}'" for name in sorted(samples.unused_names)]:
+        note(f"Ignoring what is not an input of the model: {node_list(unused, _MOST_NAMED)}")
     report = quantized.report
     with progress(f"Compiling for {cpu.name}"):
         nk.compile(quantized, target=cpu, precision=file.precision).save(output)

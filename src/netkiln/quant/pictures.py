@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -18,6 +19,7 @@ from netkiln.base.errors import FileError, InputError
 from netkiln.base.files import PathLike, reading
 from netkiln.formats.kiln import TensorInfo
 from netkiln.ir.types import format_shape
+from netkiln.quant.brightness import Range, grey_brightness, is_deep, scaled
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -27,6 +29,7 @@ _SUFFIXES = {".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", "
 _IMAGENET_MEAN, _IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _USUAL_SIZE, _USUAL_RESIZE = 224, 256
 _LONGEST_SIDE = 16384
+_LUMA = (0.299, 0.587, 0.114)  # as Pillow makes grey
 
 
 def is_picture(path: PathLike) -> bool:
@@ -42,13 +45,18 @@ class Preprocessing:
     mean: Sequence[float] | None = None  # of values from 0 to 1, for all channels or for each, in the model's order
     std: Sequence[float] | None = None
     bgr: bool = False
+    range: Range | None = None
 
 
 class PictureReader:
     """Reads pictures for one input, whose shape gives their size, their channels and the order of the axes."""
 
-    def __init__(self, declared: TensorInfo, settings: Preprocessing) -> None:
+    def __init__(
+        self, declared: TensorInfo, settings: Preprocessing, on_note: Callable[[str], None] = warnings.warn
+    ) -> None:
+        """`on_note` is told of each kind of assumption once, with the first picture that needed it."""
         self.declared, self.settings = declared, settings
+        self._on_note, self._noted = on_note, set[str]()
         self.channel_axis = _channel_axis(declared)
         self.channels = int(declared.shape[self.channel_axis])
         self.crop = _crop_size(declared, self.channel_axis, settings)
@@ -66,12 +74,10 @@ class PictureReader:
             raise InputError(f"the std must be above 0, not {_listed(self.std)}")
 
     def read(self, path: PathLike) -> Array:
-        picture = _opaque(_decode(path)).convert("RGB" if self.channels == 3 else "L")
-        pixels = np.atleast_3d(np.asarray(self._fitted(picture, path)))
+        pixels = self._pixels(path)
         if self.settings.bgr:
             pixels = pixels[..., ::-1]
-        if self.is_normalised:
-            pixels = (pixels / 255 - self.mean) / self.std
+        pixels = (pixels / 255 - self.mean) / self.std if self.is_normalised else np.rint(pixels)
         pixels = np.moveaxis(pixels, -1, self.channel_axis)
         if len(self.declared.shape) == 4:
             batch = self.declared.shape[0]
@@ -82,12 +88,35 @@ class PictureReader:
         colours = "grey" if self.channels == 1 else "BGR" if self.settings.bgr else "RGB"
         size = f"{'cover ' if self.keeps_proportions else ''}{_size_text(self.resize)}"
         exception = "" if self.settings.resize else f" (unless {_size_text(self.crop)} already)"
-        values = f"(value / 255 - mean) / std with mean {_listed(self.mean)} and std {_listed(self.std)}"
+        values = f"(brightness from 0 to 1 - mean) / std with mean {_listed(self.mean)} and std {_listed(self.std)}"
         return (
             f"Pictures for '{self.declared.name}': {colours}, channels {'last' if self.channel_axis == -1 else 'first'}"
             f", resized to {size}{exception}, centre crop of {_size_text(self.crop)}, "
             f"{values if self.is_normalised else 'values from 0 to 255'}."
         )
+
+    def _pixels(self, path: PathLike) -> Array:
+        """From 0 to 255, channels last. What has more than 8 bits keeps them."""
+        from PIL.Image import fromarray
+
+        note, given = partial(self._note, path), self.settings.range
+        picture, white = _decode(path, note)
+        if is_deep(picture):
+            planes = grey_brightness(picture, given, path, note)[..., None]
+        elif given or white != 255:
+            planes = scaled(
+                np.asarray(_opaque(picture).convert("RGB"), np.int32) * (white // 255), given, white, path, note
+            )
+            planes = planes if self.channels == 3 else planes @ np.array(_LUMA, np.float32)[:, None]
+        else:
+            return np.atleast_3d(self._fitted(_opaque(picture).convert("RGB" if self.channels == 3 else "L"), path))
+        fitted = np.dstack([self._fitted(fromarray(plane), path) for plane in np.moveaxis(planes, -1, 0)])
+        return np.broadcast_to(fitted * 255, (*self.crop, self.channels))
+
+    def _note(self, path: PathLike, text: str) -> None:
+        if text not in self._noted:
+            self._noted.add(text)
+            self._on_note(f"In '{path}' and any like it, {text}")
 
     def _fitted(self, picture: Image, path: PathLike) -> Image:
         from PIL.Image import Resampling
@@ -145,31 +174,31 @@ def _crop_size(declared: TensorInfo, channel_axis: int, settings: Preprocessing)
     return height, width
 
 
-def _decode(path: PathLike) -> Image:
-    """The picture, upright as a viewer would show it."""
+def _decode(path: PathLike, on_note: Callable[[str], None]) -> tuple[Image, int]:
+    """The picture, upright as a viewer would show it, and the file's white: Pillow cuts 16-bit colour to 8 bits."""
     from PIL import Image, ImageOps, UnidentifiedImageError
 
     with reading(path) as file, warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about odd metadata, which does not change the pixels
         try:
             picture: Image.Image = Image.open(file, formats=_FORMATS)
+            white = 65535 if picture.format in ("PNG", "TIFF") and ";16" in str(picture.tile) else 255
+            has_more = picture.format != "MPO" and getattr(picture, "is_animated", False)  # a JPEG's are previews
             picture.load()
             ImageOps.exif_transpose(picture, in_place=True)
         except UnidentifiedImageError:
             raise FileError(f"'{path}' is not a picture in any of the formats {', '.join(_FORMATS)}") from None
         except Exception as error:  # the decoders raise many kinds
             raise FileError(f"'{path}' cannot be read as a picture: {error}") from None
-    return picture
+    if has_more:
+        on_note("only the first page or frame is read.")
+    return picture, white
 
 
 def _opaque(picture: Image) -> Image:
-    """The picture with 8 bits to a channel, on white where it is transparent."""
+    """The picture on white where it is transparent."""
     from PIL import Image
 
-    if picture.mode.startswith(("I", "F")):  # Pillow would clip these at 255, not scale them
-        values = np.nan_to_num(np.asarray(picture, np.float64))
-        white = 65535 if picture.mode != "F" else 1 if values.max() <= 1 else 255
-        return Image.fromarray(np.rint(np.clip(values / white, 0, 1) * 255).astype(np.uint8))
     if picture.has_transparency_data:
         return Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
     return picture

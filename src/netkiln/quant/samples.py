@@ -1,18 +1,18 @@
 """Calibration samples from files, read one at a time."""
 
-import os
-from collections.abc import Iterator, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import NoReturn
 
 import numpy as np
 
 from netkiln.base import dtypes
 from netkiln.base.dtypes import Array
-from netkiln.base.errors import FileError, InputError
+from netkiln.base.errors import InputError
 from netkiln.base.files import PathLike
 from netkiln.formats.arrays import UNNAMED, read_arrays, with_type
 from netkiln.formats.kiln import TensorInfo
+from netkiln.quant.folders import list_files
 from netkiln.quant.pictures import PictureReader, Preprocessing, is_picture
 from netkiln.runtime.inputs import check_inputs
 
@@ -25,16 +25,23 @@ class SampleFiles:
     """The samples in a folder and its subfolders, or in one file. Iterating gives each file's path and its inputs."""
 
     def __init__(
-        self, path: PathLike, declared: Sequence[TensorInfo], preprocessing: Preprocessing | None = None
+        self,
+        path: PathLike,
+        declared: Sequence[TensorInfo],
+        preprocessing: Preprocessing | None = None,
+        on_note: Callable[[str], None] = warnings.warn,
     ) -> None:
         self.declared = declared
-        self.files, self.strays = _find_files(Path(path))
+        self.files, self.strays, unusable = list_files(Path(path), _is_sample)
+        self.passed_over = ({"what is neither an array nor a picture": self.strays} if self.strays else {}) | unusable
+        self.unused_names: set[str] = set()  # of the arrays read so far
         if not self.files:
-            others = f", only other files such as '{self.strays[0]}'" if self.strays else ""
+            examples = " and ".join(f"{what}, such as '{paths[0]}'" for what, paths in self.passed_over.items())
+            others = f", only {examples}" if examples else ""
             raise InputError(f"'{path}' holds no samples (.npz files, .npy files or pictures){others}")
         self.pictures = None
         if picture := next(filter(is_picture, self.files), None):
-            self.pictures = PictureReader(self._only_input(picture), preprocessing or Preprocessing())
+            self.pictures = PictureReader(self._only_input(picture), preprocessing or Preprocessing(), on_note)
 
     def __len__(self) -> int:
         return len(self.files)
@@ -58,6 +65,7 @@ class SampleFiles:
 
     def _checked(self, arrays: Sample) -> Sample:
         conformed = {each.name: _conformed(arrays[each.name], each) for each in self.declared if each.name in arrays}
+        self.unused_names |= arrays.keys() - conformed.keys()
         is_complete = all(each.optional or each.name in conformed for each in self.declared)
         # Labels may lie beside the inputs. If an input is missing, the other names may show a misspelling.
         sample = check_inputs(self.declared, conformed if is_complete else arrays)
@@ -77,20 +85,8 @@ class SampleFiles:
         return required[0]
 
 
-def _find_files(path: Path) -> tuple[list[Path], list[Path]]:
-    """The samples, and the other files. Hidden ones, such as those that macOS leaves beside each file, are neither."""
-    if path.is_file():
-        return [path], []
-
-    def fail(error: OSError) -> NoReturn:
-        raise FileError(f"cannot read '{error.filename}': {error.strerror}") from None
-
-    samples, strays = list[Path](), list[Path]()
-    for folder, subfolders, names in os.walk(path, onerror=fail):
-        subfolders[:] = [name for name in subfolders if not name.startswith(".")]
-        for file in (Path(folder, name) for name in names if not name.startswith(".")):
-            (samples if is_picture(file) or file.suffix.lower() in _ARRAY_SUFFIXES else strays).append(file)
-    return sorted(samples), sorted(strays)
+def _is_sample(file: Path) -> bool:
+    return is_picture(file) or file.suffix.lower() in _ARRAY_SUFFIXES
 
 
 def _conformed(array: Array, declared: TensorInfo) -> Array:
