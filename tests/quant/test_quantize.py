@@ -113,10 +113,10 @@ def test_a_layer_that_ruins_the_outputs_stays_in_float():
     assert all(part in text for part in ("too far off", "no constant weights", "no layer was quantized"))
 
 
-def test_outputs_that_stay_far_off_are_not_passed_over_in_silence(caplog):
+def test_a_model_that_no_layer_of_int8_suits_is_not_passed_over_in_silence(caplog):
     weights, x = weights_from(0), ops.placeholder("x", [8, 16])
     nk.quantize(graph_of(ops.sin(x @ weights(16, 16) @ weights(16, 16) * 300)), samples_of((8, 16)))
-    assert "off the float model's" in caplog.text
+    assert "No layer was quantized, because each puts the outputs too far off" in caplog.text
 
 
 def test_a_large_table_becomes_int8():

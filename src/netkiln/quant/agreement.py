@@ -19,13 +19,17 @@ class Agreement:
     same_choice: float | None  # the share of equal integers, or of a matrix's rows whose largest entry did not move
 
 
-def compare(pairs: Iterable[tuple[Mapping[str, Array], Mapping[str, Array]]]) -> dict[str, Agreement]:
-    """Takes the float and the int8 outputs of each sample."""
-    tallies: dict[str, _Tally] = {}
-    for expected, found in pairs:
-        for name in expected:
-            tallies.setdefault(name, _Tally()).add(expected[name], found[name])
-    return {name: tally.result() for name, tally in tallies.items()}
+class Comparison:
+    def __init__(self, names: Iterable[str]) -> None:
+        self._tallies = {name: _Tally() for name in names}
+
+    def add(self, expected: Mapping[str, Array], found: Mapping[str, Array]) -> None:
+        """Takes the float and the int8 outputs of one sample."""
+        for name, tally in self._tallies.items():
+            tally.add(expected[name], found[name])
+
+    def result(self) -> dict[str, Agreement]:
+        return {name: tally.result() for name, tally in self._tallies.items()}
 
 
 class _Tally:

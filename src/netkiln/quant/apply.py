@@ -47,7 +47,7 @@ def convert(optimised: Graph, sites: list[Site], calibration: Calibration) -> Gr
     for site, layer in chosen.items():
         if not _suits(site, layer):
             raise InputError(f"the calibration of '{site.name}' does not suit that layer. Quantize the model again.")
-    return _Converter(optimised, chosen).run()
+    return Converter(optimised, chosen).run()
 
 
 def _another_model(evidence: str) -> InputError:
@@ -75,7 +75,7 @@ class _Stored(NamedTuple):
         return wide if self.zero_point is None else wide - self.zero_point
 
 
-class _Converter:
+class Converter:
     """Copies the graph in order. Its tables are keyed by the float graph's values."""
 
     def __init__(self, graph: Graph, layers: dict[Site, Layer]) -> None:
@@ -86,6 +86,7 @@ class _Converter:
             for site, layer in layers.items()
             if layer.activation and layer.activation.mode == "static" and layer.activation.replaces_float
         }
+        self.more_inputs: list[Value] = []
         self.new: dict[Value, Value] = {}
         self.sums: dict[Value, Affine] = {}
         self.stored: dict[tuple[Value, Activation], _Stored] = {}
@@ -102,7 +103,7 @@ class _Converter:
                     self.sums[node.output], self.new[node.output] = total, total.emit()
                     self.new[node.output].name = node.output.name
         return Graph(
-            [self.new[value] for value in self.graph.inputs],
+            [*(self.new[value] for value in self.graph.inputs), *self.more_inputs],
             {name: self.new[value] for name, value in self.graph.outputs.items()},
             defaults=self.graph.defaults,
             _requirements=self.graph.requirements,

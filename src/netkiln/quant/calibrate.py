@@ -1,32 +1,38 @@
 """Calibration: one pass over the samples, then trials of the int8 model on a few that were kept."""
 
+import bisect
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from netkiln.api.compiling import compile
-from netkiln.api.model import Model
+from netkiln.base.dtypes import Array
 from netkiln.base.errors import InputError
+from netkiln.base.lazy import cached_property
 from netkiln.formats.calibration import Calibration, Layer, rounded
 from netkiln.ir import Graph, Value
 from netkiln.passes import optimise
-from netkiln.quant.agreement import Agreement, compare
+from netkiln.quant.agreement import Agreement, Comparison
 from netkiln.quant.apply import convert
 from netkiln.quant.balance import choose_channel_scales
-from netkiln.quant.planning import Source, plan_table
+from netkiln.quant.harm import Judge
+from netkiln.quant.planning import ENOUGH_ROWS, Source, plan_table
 from netkiln.quant.probe import Probe, Sample, Samples, labelled
 from netkiln.quant.ranges import METHODS
+from netkiln.quant.results import find_results
 from netkiln.quant.sites import Site, find_sites
 from netkiln.quant.statistics import Moments, Reservoir
+from netkiln.quant.switched import SwitchedModel
 
 OnProgress: TypeAlias = Callable[[str], None]
 
-MOST_OUTPUT_ERROR = 0.14  # which is a cosine of 0.99
+MOST_HARM = 0.14  # which is a cosine of 0.99
 _OPENING_SAMPLES = 32  # they choose the channels' scales, which the histograms need from the start
 _KEPT_SAMPLES = 32
 _NOISE_SAMPLES = 8
-_FLOAT_SHARES = (0.1, 0.3)  # of the layers, in the trials that follow a cautious one
+_MARGIN = 0.8  # of the most harm: layers that are picked on the kept samples do better there than on others
+HARMS_THE_OUTPUTS = "the outputs were too far off"
 
 
 @dataclass(frozen=True)
@@ -35,13 +41,9 @@ class Trial:
 
     calibration: Calibration
     graph: Graph
-    model: Model
     samples: list[Sample]
     agreement: Mapping[str, Agreement]
-
-    @property
-    def error(self) -> float:
-        return max((each.error or 0 for each in self.agreement.values()), default=0)
+    harm: float
 
 
 def calibrate(
@@ -67,7 +69,7 @@ def best_trial(
     names: Iterable[str] | None = None,
     on_progress: OnProgress | None = None,
 ) -> Trial:
-    """The fastest plan that keeps the outputs near enough. Failing that, the fastest that no other much improves."""
+    """The fastest plan that keeps the outputs near enough."""
     if not isinstance(method, str) or method not in METHODS:
         raise InputError(f"the method must be one of {', '.join(map(repr, METHODS))}, not {method!r}")
     stream = labelled(samples, names)
@@ -76,15 +78,10 @@ def best_trial(
     calibrator = _Calibrator(graph, method, on_progress or (lambda activity: None))
     calibrator.observe(itertools.chain([first], stream))
     calibrator.measure_noise()
-    best = None
     for layers in calibrator.plans():
-        trial = calibrator.attempt(layers)
-        if trial.error <= MOST_OUTPUT_ERROR:
-            return trial
-        if best is None or trial.error < 0.8 * best.error:
-            best = trial
-    assert best is not None
-    return best
+        if (trial := calibrator.attempt(layers)).harm <= MOST_HARM:
+            break
+    return trial
 
 
 class _Calibrator:
@@ -96,7 +93,11 @@ class _Calibrator:
         for site in self.sites:
             if not site.obstacle and not site.is_table:
                 self.readers.setdefault(site.source, []).append(site)
-        self.probe = Probe(self.graph, list(self.readers))
+        self.results = find_results(self.graph, self.sites)
+        self.judged = self.graph.with_outputs(
+            self.graph.outputs | {name: each.value for name, each in self.results.items()}
+        )
+        self.probe = Probe(self.judged, list(self.readers))
         self.sources: dict[Value, Source] = {}
         self.kept = Reservoir[Sample](_KEPT_SAMPLES)
 
@@ -128,21 +129,40 @@ class _Calibrator:
         for source in self.sources.values():
             scale, source.zero_point = METHODS[self.method](source.histogram)
             (source.scale,) = rounded(scale)
-        for sample in self.kept.items[:_NOISE_SAMPLES]:
-            for value, rows in self.probe.watch(sample):
-                self.sources[value].try_modes(rows)
+        for position, sample in enumerate(self.kept.items):
+            sources = self.sources.items()
+            wanting = {value for value, each in sources if position < _NOISE_SAMPLES or each.tried_rows < ENOUGH_ROWS}
+            for value, rows in self.probe.watch(sample) if wanting else ():
+                if value in wanting:
+                    self.sources[value].try_modes(rows)
+
+    @cached_property
+    def judge(self) -> Judge:
+        return Judge(self.results, map(self.probe.outputs, self.kept.items))
 
     def plans(self) -> Iterator[dict[str, Layer]]:
         """From the fastest to the most exact."""
         yield (bold := self.plan(cautious=False))
         if (cautious := self.plan(cautious=True)) != bold:
             yield cautious
-        ranked = sorted(
-            (name for name in cautious if not cautious[name].kept_in_float), key=lambda name: -cautious[name].error
+        yield cautious | self.most_harmful(cautious)
+
+    def most_harmful(self, plan: dict[str, Layer]) -> dict[str, Layer]:
+        """The fewest layers that must stay in float. A layer's own error does not tell what later ones make of it."""
+        self.on_progress("Finding the layers that harm the outputs")
+        layers = {site: plan[site.name] for site in self.sites if not plan[site.name].kept_in_float}
+        model, samples = SwitchedModel(self.judged, layers, self.judge), self.kept.items
+        if model.harm((), samples) > MOST_HARM:  # the outputs are random, so no choice of layers helps
+            return {}
+        alone = {site: model.harm([site], samples[:_NOISE_SAMPLES]) for site in layers}
+        ranked = sorted(layers, key=lambda site: -alone[site])
+        count = bisect.bisect_left(
+            range(len(ranked)), True, key=lambda count: model.harm(ranked[count:], samples) <= _MARGIN * MOST_HARM
         )
-        reason = "its error is among the largest, and the outputs were too far off"
-        for count in sorted({max(1, round(share * len(ranked))) for share in _FLOAT_SHARES}):
-            yield cautious | {name: replace(cautious[name], kept_in_float=reason) for name in ranked[:count]}
+        reasons = {
+            site: f"{HARMS_THE_OUTPUTS}, and it alone moves them by {min(alone[site], 1):.1%}" for site in ranked
+        }
+        return {site.name: replace(layers[site], kept_in_float=reasons[site]) for site in ranked[:count]}
 
     def plan(self, *, cautious: bool) -> dict[str, Layer]:
         planned: dict[str, Layer] = {}
@@ -159,6 +179,13 @@ class _Calibrator:
         self.on_progress("Comparing the int8 model with the float one")
         calibration = Calibration(self.method, self.kept.seen, layers)
         graph = convert(self.graph, self.sites, calibration)
-        model, samples = compile(graph), self.kept.items
-        agreement = compare((self.probe.outputs(sample), model.run(sample.inputs)) for sample in samples)
-        return Trial(calibration, graph, model, samples, agreement)
+        has_scores = len(self.judged.outputs) > len(graph.outputs)
+        model = compile(convert(self.judged, self.sites, calibration) if has_scores else graph)
+        samples, agreement = self.kept.items, Comparison(graph.outputs)
+
+        def run(sample: Sample) -> dict[str, Array]:
+            agreement.add(self.probe.outputs(sample), found := model.run(sample.inputs))
+            return found
+
+        harm = self.judge.harm(map(run, samples))
+        return Trial(calibration, graph, samples, agreement.result(), harm)

@@ -11,7 +11,7 @@ from netkiln.base.files import PathLike
 from netkiln.base.lazy import cached_property
 from netkiln.formats import calibration as calibration_file
 from netkiln.ir import Graph
-from netkiln.quant.calibrate import MOST_OUTPUT_ERROR, OnProgress, Trial, best_trial
+from netkiln.quant.calibrate import HARMS_THE_OUTPUTS, MOST_HARM, OnProgress, Trial, best_trial
 from netkiln.quant.probe import Samples
 from netkiln.quant.report import Report, make_report
 
@@ -57,12 +57,21 @@ def quantize(
         on_progress("Reading the model")
         graph = open_source(model).graph(make_request(shapes))
         trial = best_trial(graph, samples, method=method, on_progress=on_progress)
-    if trial.error > MOST_OUTPUT_ERROR:  # said here too, because nobody need read the report
-        message = "The int8 model's outputs are %.0f%% off the float model's; its report has the details."
-        logging.getLogger("netkiln").warning(message, 100 * trial.error)
+    _warn_about(trial)
     if calibration is not None:
         calibration_file.write(trial.calibration, calibration)
     return QuantizedGraph(graph, trial)
+
+
+def _warn_about(trial: Trial) -> None:
+    """The report says the same, but nobody need read it."""
+    reasons = [layer.kept_in_float for layer in trial.calibration.layers.values()]
+    if trial.harm > MOST_HARM:
+        message = "The int8 model's outputs are %.0f%% off the float model's; its report has the details."
+        logging.getLogger("netkiln").warning(message, 100 * trial.harm)
+    elif all(reasons) and any(reason.startswith(HARMS_THE_OUTPUTS) for reason in reasons):
+        message = "No layer was quantized, because each puts the outputs too far off the float model's."
+        logging.getLogger("netkiln").warning(message)
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from netkiln.api.model import Model
 from netkiln.formats.calibration import Layer
 from netkiln.ir import Graph
 from netkiln.quant.agreement import Agreement
-from netkiln.quant.calibrate import MOST_OUTPUT_ERROR, Trial
+from netkiln.quant.calibrate import MOST_HARM, Trial
 from netkiln.quant.probe import Inputs
 
 _TIMING_ROUNDS = 7
@@ -36,6 +36,7 @@ class Report:
     float_seconds: float
     int8_seconds: float
     warnings: Sequence[str]
+    harm: float  # to the worst output, or to the scores behind it
 
     def as_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -47,6 +48,7 @@ class Report:
             f"{count} of {len(self.layers)} layers are int8, by {self.method} on {self.samples} samples.",
             f"Against float, on {self.compared_samples} of those samples:",
             *(f"  {name}: {_describe(agreement)}" for name, agreement in self.agreement.items()),
+            f"Harm: {self.harm:.1%} of the results' variation, where {MOST_HARM:.0%} is allowed.",
             f"Size: {self.int8_bytes / 1e6:.3g} MB, {self.int8_bytes / self.float_bytes:.0%} of float's "
             f"{self.float_bytes / 1e6:.3g} MB.",
             f"Speed: {self.int8_seconds * 1e3:.4g} ms on this CPU, {self.float_seconds / self.int8_seconds:.2f} times "
@@ -68,8 +70,8 @@ class Report:
 
 
 def make_report(float_graph: Graph, trial: Trial) -> Report:
-    """Compiles the float model, to weigh it and time it."""
-    calibration, models = trial.calibration, (compile(float_graph), trial.model)
+    """Compiles both models, to weigh them and time them."""
+    calibration, models = trial.calibration, (compile(float_graph), compile(trial.graph))
     inputs = max((each.inputs for each in trial.samples), key=lambda arrays: sum(a.size for a in arrays.values()))
     float_bytes, int8_bytes = (_size(model, inputs) for model in models)
     rounds = [[_seconds(model, inputs) for model in models] for _ in range(_TIMING_ROUNDS)]
@@ -85,13 +87,14 @@ def make_report(float_graph: Graph, trial: Trial) -> Report:
         float_seconds=float_seconds,
         int8_seconds=int8_seconds,
         warnings=warnings_about(trial),
+        harm=trial.harm,
     )
 
 
 def warnings_about(trial: Trial) -> list[str]:
     warnings = []
-    if trial.error > MOST_OUTPUT_ERROR:
-        warnings.append(f"the outputs are {trial.error:.0%} off the float model's. Check the accuracy on your task.")
+    if trial.harm > MOST_HARM:
+        warnings.append(f"the outputs are {trial.harm:.0%} off the float model's. Check the accuracy on your task.")
     if all(layer.kept_in_float for layer in trial.calibration.layers.values()):
         warnings.append("no layer was quantized.")
     if any(node.subgraphs for node in trial.graph.nodes):

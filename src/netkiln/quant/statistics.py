@@ -53,7 +53,7 @@ class Moments:
     def add(self, rows: Array) -> None:
         self.rows += len(rows)
         self.peaks = np.maximum(self.peaks, np.maximum(rows.max(0), -rows.min(0)))
-        self._sums += rows.sum(0)
+        self._sums += rows.sum(0, dtype=np.float64)
         self._squares += np.einsum("rc,rc->c", rows, rows)
 
     @property
@@ -65,6 +65,22 @@ class Moments:
         """With a little of the mean, so that a constant channel still counts as a signal."""
         variances: Array = self._squares / max(self.rows, 1) - 0.99 * self.means**2
         return variances.clip(0)
+
+
+class RowDraw:
+    """An even draw of rows from a stream of matrices, the same on every run."""
+
+    def __init__(self, capacity: int, channels: int) -> None:
+        self.rows = np.zeros((0, channels), np.float32)
+        self._capacity, self._lots, self._random = capacity, np.zeros(0), np.random.default_rng(0)
+
+    def add(self, rows: Array) -> None:
+        """Each row draws a lot, and the lowest stay."""
+        lots = self._random.random(len(rows))
+        entering = np.argsort(lots)[: self._capacity]
+        lots = np.concatenate([self._lots, lots[entering]])
+        staying = np.argsort(lots)[: self._capacity]
+        self._lots, self.rows = lots[staying], np.concatenate([self.rows, rows[entering]])[staying]
 
 
 class Reservoir(Generic[_Item]):
