@@ -118,12 +118,12 @@ class PictureReader:
             self._noted.add(text)
             self._on_note(f"In '{path}' and any like it, {text}")
 
-    def _fitted(self, picture: Image, path: PathLike) -> Image:
+    def _fitted(self, picture: Image, path: PathLike) -> Array:
         from PIL.Image import Resampling
 
         height, width = self.crop
         if self.settings.resize is None and picture.size == (width, height):
-            return picture
+            return np.asarray(picture)
         full_height, full_width = self.resize
         if self.keeps_proportions:
             zoom = max(Fraction(full_height, picture.height), Fraction(full_width, picture.width))
@@ -135,7 +135,7 @@ class PictureReader:
         left, top = (full_width - width) // 2, (full_height - height) // 2
         x0, x1 = (x * picture.width / full_width for x in (left, left + width))
         y0, y1 = (y * picture.height / full_height for y in (top, top + height))
-        return picture.resize((width, height), Resampling.BILINEAR, (x0, y0, x1, y1))
+        return np.asarray(picture.resize((width, height), Resampling.BILINEAR, (x0, y0, x1, y1)))
 
     def _per_channel(self, what: str, given: Sequence[float] | None, usual: Sequence[float]) -> tuple[float, ...]:
         if given is None:
@@ -181,7 +181,7 @@ def _decode(path: PathLike, on_note: Callable[[str], None]) -> tuple[Image, int]
     with reading(path) as file, warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about odd metadata, which does not change the pixels
         try:
-            picture: Image.Image = Image.open(file, formats=_FORMATS)
+            picture = Image.open(file, formats=_FORMATS)
             white = 65535 if picture.format in ("PNG", "TIFF") and ";16" in str(picture.tile) else 255
             has_more = picture.format != "MPO" and getattr(picture, "is_animated", False)  # a JPEG's are previews
             picture.load()
