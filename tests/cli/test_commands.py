@@ -9,7 +9,8 @@ import pytest
 
 from netkiln.cli.parsing import parse_shapes
 from netkiln.demo import HELD_OUT_PATH, MODEL_PATH
-from netkiln.kernels import arithmetic, rows
+from netkiln.kernels import rows
+from netkiln.kernels.core import arithmetic
 from netkiln.passes import affine
 from tests.frontends.onnx_models import parse
 

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from netkiln.ir import dim
-from netkiln.kernels.formula import Index
+from netkiln.kernels.core.formula import Index
 
 a, b, c = map(dim.symbol, "abc")
 

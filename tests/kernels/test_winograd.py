@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import netkiln as nk
 from netkiln import ops
-from netkiln.kernels.cook_toom import Transform
+from netkiln.kernels.conv.cook_toom import Transform
 from netkiln.ops.reference import evaluate
 from tests.support import check, each_width, graph_of, kernel_kinds, kinds_in, random_inputs, target_of, weights
 

@@ -4,11 +4,11 @@ import numpy as np
 
 from netkiln.base.dtypes import FLOAT32, DType
 from netkiln.base.pages import fresh_pages
-from netkiln.compiler.entry import emit_entry
-from netkiln.compiler.lowering import lower
-from netkiln.compiler.schedule import Schedule
-from netkiln.compiler.step_builder import Step
-from netkiln.compiler.thread_pool import pool_object
+from netkiln.compiler.emit.entry import emit_entry
+from netkiln.compiler.emit.thread_pool import pool_object
+from netkiln.compiler.lower import lower
+from netkiln.compiler.plan.region import Schedule
+from netkiln.compiler.select.builder import Step
 from netkiln.formats.kiln import Artifact, KernelInfo, Manifest, TensorInfo
 from netkiln.ir import Graph, Value, dim
 from netkiln.ir.verifier import verify_interface
@@ -70,4 +70,4 @@ def _describe(name: str, value: Value, optional: bool = False) -> TensorInfo:
 def _describe_step(step: Step) -> KernelInfo:
     nodes = sorted(step.operands.nodes, key=lambda node: node.serial)
     origins = tuple(dict.fromkeys(node.origin or node.op.name for node in nodes))
-    return KernelInfo(type(step.routine).__name__, step.result.name or "", str(step.result.type), origins)
+    return KernelInfo(type(step.kernel).__name__, step.result.name or "", str(step.result.type), origins)

@@ -15,14 +15,14 @@ from itertools import accumulate
 from netkiln.base.dtypes import FLOAT32
 from netkiln.base.lazy import cached_property
 from netkiln.ir import Size, dim
-from netkiln.kernels.evaluate import Lanes, evaluate, first_lanes
-from netkiln.kernels.formula import Formula, Index
-from netkiln.kernels.launch import THREADS, Launch
-from netkiln.kernels.loops import Indices, count_of, for_each_vector, set_indices, share, split_index
-from netkiln.kernels.reduce import Total
-from netkiln.kernels.tile import Tile
-from netkiln.kernels.tile_calls import finish_panel, strided_rows_product
-from netkiln.kernels.transpose import for_each_turned
+from netkiln.kernels.core.evaluate import Lanes, evaluate, first_lanes
+from netkiln.kernels.core.formula import Formula, Index
+from netkiln.kernels.core.launch import THREADS, Launch
+from netkiln.kernels.core.loops import Indices, count_of, for_each_vector, set_indices, share, split_index
+from netkiln.kernels.gemm.calls import apply_epilogue, strided_rows_product
+from netkiln.kernels.gemm.tile import Tile
+from netkiln.kernels.reduce import Accumulator
+from netkiln.kernels.transpose import for_each_transposed
 from netkiln.lang import Expr, Kernel, Pointer, greater_of, lesser_of, multiply_add, select
 from netkiln.lang.functions import exp_of_nonpositive
 
@@ -45,7 +45,7 @@ class Attention:
     values: Formula
     logits: Formula  # from a score
     weights: Formula | None  # from a result of the softmax, if anything more is done to it
-    finish: Formula
+    epilogue: Formula
     key_tile: Tile
     value_tile: Tile
 
@@ -134,7 +134,7 @@ class _Head:
             return lambda lanes, value: (panels + k.size(place)).store(value)
 
         write_key = writer(self.keys, kernel.depth, kernel.key, kernel.key_tile)
-        for_each_turned(k, partial(self.evaluate, kernel.keys), write_key, (kernel.depth, kernel.key), FLOAT32)
+        for_each_transposed(k, partial(self.evaluate, kernel.keys), write_key, (kernel.depth, kernel.key), FLOAT32)
         write_value = writer(self.values, kernel.key, kernel.column, kernel.value_tile)
         with k.loop(kernel.key.extent) as k.symbols[kernel.key]:
             for_each_vector(k, kernel.column, self.lanes, lambda v: write_value(v, self.evaluate(kernel.values, v)))
@@ -148,7 +148,7 @@ class _Head:
         self._softmax()
         with k.loop(kernel.value_panels) as panel:
             self.either(partial(self._weigh_in_place, panel), partial(self._weigh_packed, panel))
-            finish_panel(self.launch, kernel.finish, kernel.value_tile, kernel.column, panel, self._each_sum)
+            apply_epilogue(self.launch, kernel.epilogue, kernel.value_tile, kernel.column, panel, self._each_sum)
 
     @contextmanager
     def _each_row(self) -> Iterator[Expr]:
@@ -176,7 +176,7 @@ class _Head:
             total.include(query.load(self.lanes) * self.evaluate(kernel.keys, lanes), lanes.mask)
 
         with self._each_row() as row, k.loop(kernel.key.extent) as k.symbols[kernel.key]:
-            total = Total(k, "add", FLOAT32, self.lanes, 1)
+            total = Accumulator(k, "add", FLOAT32, self.lanes, 1)
             self._along(kernel.depth, self.queries + row * k.size(kernel.query_stride), include)
             self._scores_of(row)[k.symbols[kernel.key]] = total.overall
 
@@ -199,7 +199,7 @@ class _Head:
             (self._scores_of(row) + k.size(kernel.key.extent)).store(k.constant(-math.inf, FLOAT32, wide))
             self.peaks[row] = peaks.value.fold_lanes(greater_of)
         with self._each_row() as row:
-            peak, total = self.peaks[row], Total(k, "add", FLOAT32, wide, 1)
+            peak, total = self.peaks[row], Accumulator(k, "add", FLOAT32, wide, 1)
             with k.loop(kernel.key.extent, step=wide) as key:
                 place = self._scores_of(row) + key
                 place.store(weight := exp_of_nonpositive(place.load(wide) - peak))

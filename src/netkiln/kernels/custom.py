@@ -5,7 +5,7 @@ from typing import Any
 
 from netkiln.ir import Size, TensorType
 from netkiln.ir.node import map_dims
-from netkiln.kernels.launch import Launch
+from netkiln.kernels.core.launch import Launch
 from netkiln.lang import Expr, Kernel, Pointer
 from netkiln.ops.custom import CustomOp
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from netkiln.base.dtypes import INT64, UINT64, DType
 from netkiln.formats.abi import Context
 from netkiln.ir import Size, dim
-from netkiln.kernels.evaluate import SCALAR, Lanes, evaluate
-from netkiln.kernels.formula import Formula, Index, Store
-from netkiln.kernels.launch import Launch
-from netkiln.kernels.loops import (
+from netkiln.kernels.core.evaluate import SCALAR, Lanes, evaluate
+from netkiln.kernels.core.formula import Formula, Index, Store
+from netkiln.kernels.core.launch import Launch
+from netkiln.kernels.core.loops import (
     Grid,
     Indices,
     best_vector_index,
@@ -85,12 +85,12 @@ class Scatter:
 
 @dataclass(frozen=True)
 class Compact:
-    """Stream compaction: hands `finish` the position of each true element of `source`, in order."""
+    """Stream compaction: hands `epilogue` the position of each true element of `source`, in order."""
 
     along: Index
     rank: Index  # the index of the results
     source: Formula
-    finish: Formula
+    epilogue: Formula
     units = 1
     scratch_bytes = 0
 
@@ -113,7 +113,7 @@ class Compact:
                 # The bound matters only if the caller changes an input during the call.
                 with k.loop(lesser_of(count, k.size(self.rank.extent) - found.value)) as number:
                     k.symbols[self.rank] = found.value + number
-                    evaluate(k, launch, self.finish, SCALAR, positions[number])
+                    evaluate(k, launch, self.epilogue, SCALAR, positions[number])
                 found.value += count
 
         for_each_vector(k, self.along, lanes, compact)

@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 
 from netkiln.base.dtypes import FLOAT32, FLOAT64, DType
 from netkiln.ir import Size, dim
-from netkiln.kernels.arithmetic import ARITHMETIC
-from netkiln.kernels.evaluate import SCALAR, Lanes, all_hold, evaluate, evaluate_factors
-from netkiln.kernels.formula import Formula, Guards, Holds, Index, Load
-from netkiln.kernels.launch import Launch
-from netkiln.kernels.loops import (
+from netkiln.kernels.core.arithmetic import ARITHMETIC
+from netkiln.kernels.core.evaluate import SCALAR, Lanes, all_hold, evaluate, evaluate_factors
+from netkiln.kernels.core.formula import Formula, Guards, Holds, Index, Load
+from netkiln.kernels.core.launch import Launch
+from netkiln.kernels.core.loops import (
     Grid,
     Indices,
     best_vector_index,
@@ -26,7 +26,7 @@ LONGEST_FLOAT32_SUM = 256  # in one lane; its error stays within a few units in 
 _MOST_UNROLLED = 200  # terms, over all taps
 
 
-class Total:
+class Accumulator:
     """Combines values lane by lane. A long float32 sum is kept in float64."""
 
     def __init__(self, k: Kernel, combine: Reducer, dtype: DType, lanes: int, count: Size) -> None:
@@ -55,7 +55,7 @@ class Total:
 
 @dataclass(frozen=True)
 class Reduce:
-    """For each element of `grid`, combines `source` over `reduced` and hands the result to `finish`."""
+    """For each element of `grid`, combines `source` over `reduced` and hands the result to `epilogue`."""
 
     grid: Grid
     reduced: Indices
@@ -63,7 +63,7 @@ class Reduce:
     combine: Reducer
     dtype: DType
     source: Formula
-    finish: Formula
+    epilogue: Formula
     scratch_bytes = 0
 
     @staticmethod
@@ -89,7 +89,7 @@ class Reduce:
 
     @property
     def work(self) -> Size:
-        return self.grid.size * (count_of(self.reduced) * self.source.cost + self.finish.cost)
+        return self.grid.size * (count_of(self.reduced) * self.source.cost + self.epilogue.cost)
 
     def emit(self, k: Kernel, launch: Launch) -> None:
         with self.grid.each_unit(k, launch) as each_vector:
@@ -107,15 +107,15 @@ class Reduce:
     def _reduce_along_lanes(self, k: Kernel, launch: Launch) -> None:
         *outer, along = self.reduced
         steps = count_of(outer) * dim.ceil_div(along.extent, self.inner_lanes)
-        total = Total(k, self.combine, self.dtype, self.inner_lanes, steps)
+        total = Accumulator(k, self.combine, self.dtype, self.inner_lanes, steps)
         with nested_loops(k, outer):
             for_each_vector(
                 k, along, self.inner_lanes, lambda v: total.include(evaluate(k, launch, self.source, v), v.mask)
             )
-        evaluate(k, launch, self.finish, SCALAR, total.overall)
+        evaluate(k, launch, self.epilogue, SCALAR, total.overall)
 
     def _reduce_in_lanes(self, k: Kernel, launch: Launch, source: Formula, lanes: Lanes) -> None:
-        total = Total(k, self.combine, self.dtype, lanes.count, count_of(self.reduced))
+        total = Accumulator(k, self.combine, self.dtype, lanes.count, count_of(self.reduced))
         looped, unrolled = list(self.reduced), list[range]()
         budget = _MOST_UNROLLED // len(source.terms) if lanes.mask is None else 0
         while looped and isinstance(extent := looped[-1].extent, int) and 0 < extent <= budget:
@@ -130,7 +130,7 @@ class Reduce:
                     total.include_product(*factors)
                 else:
                     total.include(evaluate(k, launch, source, lanes))
-        evaluate(k, launch, self.finish, lanes, total.per_lane)
+        evaluate(k, launch, self.epilogue, lanes, total.per_lane)
 
     def _interior(self) -> Guards:
         """Conditions on a row alone under which every guard holds for all its taps, if there are such."""

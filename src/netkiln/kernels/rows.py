@@ -1,6 +1,6 @@
 """Kernels that need a whole row before they can finish any of it: softmax, normalization, scans and sorting.
 
-Each evaluates `source` once for each element, and hands each result to `finish`.
+Each evaluates `source` once for each element, and hands each result to `epilogue`.
 """
 
 from collections.abc import Callable
@@ -8,11 +8,11 @@ from dataclasses import dataclass
 
 from netkiln.base.dtypes import BOOL, INT64, DType
 from netkiln.ir import Size, dim
-from netkiln.kernels.evaluate import SCALAR, Lanes, evaluate
-from netkiln.kernels.formula import Formula, Index
-from netkiln.kernels.launch import Launch
-from netkiln.kernels.loops import Indices, count_of, for_each_vector, set_indices
-from netkiln.kernels.reduce import Total
+from netkiln.kernels.core.evaluate import SCALAR, Lanes, evaluate
+from netkiln.kernels.core.formula import Formula, Index
+from netkiln.kernels.core.launch import Launch
+from netkiln.kernels.core.loops import Indices, count_of, for_each_vector, set_indices
+from netkiln.kernels.reduce import Accumulator
 from netkiln.lang import Expr, Kernel, Pointer, greater_of, select
 from netkiln.lang.expr import intrinsic
 from netkiln.lang.functions import exp_of_nonpositive
@@ -25,7 +25,7 @@ class RowKernel:
     along: Index
     dtype: DType
     source: Formula
-    finish: Formula
+    epilogue: Formula
 
     @property
     def units(self) -> Size:
@@ -33,7 +33,7 @@ class RowKernel:
 
     @property
     def work(self) -> Size:
-        return self.units * self.along.extent * (self.source.cost + self.finish.cost + 10)
+        return self.units * self.along.extent * (self.source.cost + self.epilogue.cost + 10)
 
     @property
     def scratch_bytes(self) -> Size:
@@ -69,15 +69,15 @@ class Row:
 
         self.each_vector(fill_vector)
 
-    def total(self, combine: Reducer = "add") -> Total:
-        return Total(self.k, combine, self.kernel.dtype, self.lanes, dim.ceil_div(self.length, self.lanes))
+    def total(self, combine: Reducer = "add") -> Accumulator:
+        return Accumulator(self.k, combine, self.kernel.dtype, self.lanes, dim.ceil_div(self.length, self.lanes))
 
-    def mean(self, total: Total) -> Expr:
+    def mean(self, total: Accumulator) -> Expr:
         return total.overall / self.k.size(self.length).to(total.dtype)
 
-    def finish(self, result: Callable[[Expr], Expr]) -> None:
-        k, launch, finish = self.k, self.launch, self.kernel.finish
-        self.each_vector(lambda place, lanes: evaluate(k, launch, finish, lanes, result(place.load(self.lanes))))
+    def store(self, result: Callable[[Expr], Expr]) -> None:
+        k, launch, epilogue = self.k, self.launch, self.kernel.epilogue
+        self.each_vector(lambda place, lanes: evaluate(k, launch, epilogue, lanes, result(place.load(self.lanes))))
 
 
 class Softmax(RowKernel):
@@ -98,7 +98,7 @@ class Softmax(RowKernel):
 
         row.each_vector(exponentiate)
         scale = 1.0 / total.overall
-        row.finish(lambda weights: weights * scale)
+        row.store(lambda weights: weights * scale)
 
 
 @dataclass(frozen=True)
@@ -127,7 +127,7 @@ class Standardize(Normalize):
         variance = greater_of(row.mean(squares) - correction * correction, 0.0)
         scale = 1.0 / intrinsic("sqrt", variance + self.epsilon)
         self.keep(row, rough_mean + correction, scale)
-        row.finish(lambda x: (x - rough_mean - correction) * scale)
+        row.store(lambda x: (x - rough_mean - correction) * scale)
 
 
 class RmsNormalize(Normalize):
@@ -136,7 +136,7 @@ class RmsNormalize(Normalize):
         row.fill(lambda x, mask: squares.include(x * x, mask))
         scale = 1.0 / intrinsic("sqrt", row.mean(squares) + self.epsilon)
         self.keep(row, scale)
-        row.finish(lambda x: x * scale)
+        row.store(lambda x: x * scale)
 
 
 @dataclass(frozen=True)
@@ -148,10 +148,10 @@ class Cumulative(RowKernel):
         return 0
 
     def emit_row(self, row: Row) -> None:
-        k, total = row.k, Total(row.k, self.combine, self.dtype, 1, row.length)
+        k, total = row.k, Accumulator(row.k, self.combine, self.dtype, 1, row.length)
         with k.loop(row.length) as k.symbols[self.along]:
             total.include(evaluate(k, row.launch, self.source))
-            evaluate(k, row.launch, self.finish, SCALAR, total.per_lane)
+            evaluate(k, row.launch, self.epilogue, SCALAR, total.per_lane)
 
 
 @dataclass(frozen=True)
@@ -183,7 +183,7 @@ class TopIndices(RowKernel):
                 self._sink(row, heap, candidate, k.constant(0), count)
             with k.loop(count) as step:
                 last = k.symbols[self.rank] = count - 1 - step
-                evaluate(k, row.launch, self.finish, SCALAR, heap[0])
+                evaluate(k, row.launch, self.epilogue, SCALAR, heap[0])
                 self._sink(row, heap, heap[last], k.constant(0), last)
 
     def _beats(self, row: Row, a: Expr, b: Expr) -> Expr:

@@ -8,10 +8,10 @@ import numpy as np
 
 from netkiln.base.dtypes import BOOL, DType
 from netkiln.ir import Size, dim
-from netkiln.kernels.evaluate import Lanes, evaluate
-from netkiln.kernels.formula import Formula, Given, Index, Store, lane_slope
-from netkiln.kernels.launch import Launch
-from netkiln.kernels.loops import Indices, count_of, for_each_vector, set_indices, split_index
+from netkiln.kernels.core.evaluate import Lanes, evaluate
+from netkiln.kernels.core.formula import Formula, Given, Index, Store, lane_slope
+from netkiln.kernels.core.launch import Launch
+from netkiln.kernels.core.loops import Indices, count_of, for_each_vector, set_indices, split_index
 from netkiln.lang import Expr, Function, Kernel, Module, Pointer, PointerTo, Target, lesser_of
 
 Span = tuple[Expr, Expr] | None
@@ -20,7 +20,7 @@ _PIECE = 64  # of each index, in a unit of work
 _MOST_INTERLEAVED = 4
 
 
-def _turn_function(module: Module, dtype: DType, lanes: int) -> Function:
+def _transpose_function(module: Module, dtype: DType, lanes: int) -> Function:
     """Swaps the two blocks off the diagonal, then those within each block, and so on."""
 
     def write(k: Kernel, square: Pointer) -> None:
@@ -33,10 +33,10 @@ def _turn_function(module: Module, dtype: DType, lanes: int) -> Function:
         for row, value in enumerate(rows):
             (square + row * lanes).store(value)
 
-    return module.function("turn_square", [PointerTo(dtype)], write, key=(dtype, lanes))
+    return module.function("transpose_square", [PointerTo(dtype)], write, key=(dtype, lanes))
 
 
-def for_each_turned(
+def for_each_transposed(
     k: Kernel,
     read: Callable[[Lanes], Expr],
     write: Callable[[Lanes, Expr], object],
@@ -59,7 +59,7 @@ def for_each_turned(
         with k.loop(0 if result.mask is None else lanes) as row:
             (square + row * lanes).store(k.constant(0, np.dtype(f"u{dtype.itemsize}"), lanes).bits_as(dtype))
         each_row(writing, result, lambda row: row.store(read(source)))
-        k.call(_turn_function(k.module, dtype, lanes), square)
+        k.call(_transpose_function(k.module, dtype, lanes), square)
         each_row(reading, source, lambda row: write(result, row.load(lanes)))
 
     def turn_band(result: Lanes) -> None:
@@ -130,7 +130,7 @@ class Transpose:
             if self.interleaves:
                 for_each_vector(k, self.reading, k.target.lanes(), partial(self._interleave, k, launch), first)
             else:
-                for_each_turned(k, read, partial(evaluate, k, launch, write), indices, self.dtype, (first, second))
+                for_each_transposed(k, read, partial(evaluate, k, launch, write), indices, self.dtype, (first, second))
 
     def _interleave(self, k: Kernel, launch: Launch, lanes: Lanes) -> None:
         count, width, planes = self.writing.extent, lanes.count, list[Expr]()

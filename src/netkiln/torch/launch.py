@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from netkiln.base.limits import MAX_THREADS
-from netkiln.compiler.memory import TOO_LARGE
+from netkiln.compiler.plan.memory import TOO_LARGE
 from netkiln.formats.abi import Buffer
 from netkiln.formats.abi import Context as Word
 from netkiln.frontends.aten.errors import Invalid, OutOfRange

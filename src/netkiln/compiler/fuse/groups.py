@@ -1,0 +1,169 @@
+"""Decides which values are stored. Every other value is computed inside the kernel that uses it.
+
+The graph is walked from its outputs. A value joins the group that uses it if that group reads each of its
+elements once and no other group reads it. Views cost nothing, so they join every group that uses them. A group
+may take one anchor, such as a matrix product, whose kernel then finishes each result with the rest of the group.
+"""
+
+from dataclasses import dataclass, field, replace
+
+from netkiln.base.dtypes import INT8, UINT8
+from netkiln.compiler.fuse.views import VIEWS, behind_view, flatten, indices_for, position_of
+from netkiln.compiler.lower.operators import ADDRESSING, ATTENTION
+from netkiln.ir import Graph, Node, Value, dim
+from netkiln.lang.casts import BFLOAT16
+from netkiln.ops.core import CONSTANT, PLACEHOLDER, SIZES
+from netkiln.ops.custom import CustomOp
+from netkiln.ops.dynamic import TRUE_POSITIONS
+from netkiln.ops.elementwise import CAST, Elementwise, multiply, subtract
+from netkiln.ops.indexing import GATHER, IOTA, SCATTER
+from netkiln.ops.linear import CONV, POOL
+from netkiln.ops.movement import CONCAT, PAD, RESHAPE, TRANSPOSE
+from netkiln.ops.nn import MEASURING_COMPOSITES, ROW_COMPOSITES
+from netkiln.ops.reduction import CUMULATIVE, REDUCE, TOP_INDICES
+
+_READ_ONCE = (REDUCE, CUMULATIVE, TOP_INDICES, TRUE_POSITIONS, *ROW_COMPOSITES, *MEASURING_COMPOSITES)
+_ANCHORS = (*ADDRESSING, ATTENTION, CONV, POOL, *_READ_ONCE)
+
+# These bound the size of a kernel, and so keep compile time linear.
+_MOST_NODES = 64
+_MOST_DEPTH = 80
+
+
+@dataclass(eq=False)
+class Group:
+    """What one kernel computes."""
+
+    anchor: Node | None = None
+    moves: tuple[Node, ...] = ()  # the reshapes and transpositions from the anchor's result to the group's
+    size: int = 0
+
+
+@dataclass(frozen=True)
+class _Reading:
+    """One way in which a group reads a value."""
+
+    group: Group
+    path: object = None  # equal for readings at the same positions
+    moves: tuple[Node, ...] | None = ()  # None unless each element goes to exactly one of the group's results
+    repeats: bool = False
+
+    def through(self, node: Node, *, repeats: bool = False) -> "_Reading":
+        moves = (node, *self.moves) if self.moves is not None and node.op in (RESHAPE, TRANSPOSE) else None
+        return _Reading(self.group, object(), moves, self.repeats or repeats)
+
+
+@dataclass
+class Fusion:
+    stored: set[Value] = field(default_factory=set)
+    groups: dict[Node, list[Group]] = field(default_factory=dict)  # a concatenation has one for each part
+    sources: dict[Node, list[Value]] = field(default_factory=dict)  # where a product's operands are
+
+
+def fuse(graph: Graph) -> Fusion:
+    return _Fuser(graph).fusion
+
+
+def _widens(node: Node, steps: int = 2) -> bool:
+    """Widening or dequantizing again for each reader is cheaper than storing several times the bytes."""
+    if node.op is CAST:
+        return node.inputs[0].dtype in (INT8, UINT8, BFLOAT16) and node.output.dtype.itemsize >= 4
+    is_step = steps > 0 and node.op in (subtract, multiply) and node.inputs[1].size == 1
+    return is_step and _widens(node.inputs[0].node, steps - 1)
+
+
+class _Fuser:
+    def __init__(self, graph: Graph) -> None:
+        self.fusion = Fusion(set(graph.outputs.values()))
+        self.readings: dict[Value, list[_Reading]] = {}
+        self.depths: dict[Value, int] = {}
+        self.operands = {value for node in graph.nodes for value in node.inputs}
+        for node in reversed(graph.nodes):
+            self.place(node)
+
+    def place(self, node: Node) -> None:
+        stored, groups = self.fusion.stored, self.fusion.groups
+        if node.op in (PLACEHOLDER, CONSTANT) or node.binds or node.subgraphs:
+            stored.update(node.outputs, node.inputs)
+            return
+        if isinstance(node.op, CustomOp):
+            stored.update(node.outputs, node.inputs)
+            groups[node] = [Group()]
+            return
+        value, *statistics = node.outputs
+        stored.update(statistics)
+        readings = self.readings.get(value, [])
+        # In another's group the node would run late, perhaps after what reads its statistics.
+        runs_in_turn = not readings or not self.operands.isdisjoint(statistics)
+        if value in stored or (statistics and runs_in_turn) or not self.can_join(node, readings):
+            stored.add(value)
+            self.depths[value] = 0
+            groups[node] = [Group() for _ in range(len(node.inputs) if node.op is CONCAT else 1)]
+            readings = [_Reading(group) for group in groups[node]]
+        if node.op is CONCAT:
+            for part, reading in zip(node.inputs, readings, strict=True):
+                self.read(part, reading, node)
+            return
+        for reading in readings:
+            reading.group.size += node.op not in VIEWS
+            if node.op in _ANCHORS:
+                reading.group.anchor, reading.group.moves = node, reading.moves or ()
+            self.read_inputs(node, reading)
+
+    def can_join(self, node: Node, readings: list[_Reading]) -> bool:
+        if node.op in (IOTA, SIZES):
+            return node.op is IOTA or dim.bounds(node.output.size)[1] <= 8
+        if self.depths.get(node.outputs[0], 0) > _MOST_DEPTH:
+            return False
+        if node.op in VIEWS or _widens(node):
+            return True
+        (reading, *others) = readings
+        if others or reading.group.size >= _MOST_NODES:
+            return False
+        if node.op in _ANCHORS:
+            return reading.moves is not None and reading.group.anchor is None
+        is_formula = isinstance(node.op, Elementwise) or node.op in (PAD, GATHER)
+        return is_formula and (not reading.repeats or node.output.size == 1)
+
+    def read(self, value: Value, reading: _Reading, reader: Node) -> None:
+        readings = self.readings.setdefault(value, [])
+        if reading not in readings and len(readings) < 2:  # two are as many as more
+            readings.append(reading)
+        self.depths[value] = max(self.depths.get(value, 0), self.depths[reader.outputs[0]] + 1)
+
+    def read_inputs(self, node: Node, reading: _Reading) -> None:
+        if node.op in ADDRESSING:
+            self.fusion.sources[node] = [self.address(value, n > 0) for n, value in enumerate(node.inputs)]
+            return
+        result = node.outputs[0]
+        for position, value in enumerate(node.inputs):
+            is_first = position == 0
+            if (isinstance(node.op, Elementwise) or (node.op is SCATTER and is_first)) and value.shape == result.shape:
+                self.read(value, replace(reading, moves=None) if node.op is SCATTER else reading, node)
+            elif node.op is SCATTER:
+                self.read(value, _Reading(Group(), moves=None, repeats=value.size != node.inputs[1].size), node)
+            elif node.op is ATTENTION:
+                is_shared = position > 2 or dim.product(value.shape[:-2]) != dim.product(result.shape[:-2])
+                self.read(value, reading.through(node, repeats=is_shared), node)
+            elif node.op in (CONV, POOL) or (node.op is GATHER and is_first):
+                self.read(value, reading.through(node, repeats=True), node)
+            else:
+                shrinks = is_first and (node.op in (PAD, *_READ_ONCE) or "step" in node.attrs)
+                self.read(value, reading.through(node, repeats=not shrinks and value.size != result.size), node)
+
+    def address(self, value: Value, dense: bool) -> Value:
+        """Stores what `value` is a view of, if its rows (or all of it, if `dense`) are contiguous there, or itself."""
+        indices = indices_for(value.shape, "i")
+        source, position = value, position_of(indices)
+        for _ in range(8):
+            if source.op in VIEWS:
+                source, position = source.node.inputs[0], behind_view(source.node, position)
+        offset = flatten(position, source.shape)
+        if dense:
+            suits = offset == flatten(position_of(indices), value.shape)
+        else:
+            by_last = dim.linear_in(offset, indices[-1])
+            suits = value.shape[-1] == 1 or (by_last is not None and by_last[1] == 1)
+        source = source if suits else value
+        self.fusion.stored.add(source)
+        return source

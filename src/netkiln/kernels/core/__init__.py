@@ -1,0 +1,1 @@
+"""What every kernel is made of: formulas, the loops around them, and the arguments of a launch."""

@@ -1,0 +1,1 @@
+"""The one GEMM: dense, batched and integer products, convolutions and attention all run on it."""

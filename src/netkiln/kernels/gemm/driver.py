@@ -1,0 +1,220 @@
+"""Matrix products and convolutions, as loops around the tile.
+
+The left operand stays where it is: each row is a list of contiguous runs, one for each tap of a convolution's window.
+The right operand is packed into panels as wide as the tile. A unit of work is one tile's rows times a block of panels
+that stays in the second-level cache while the units that follow use it.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from netkiln.base.dtypes import INT64, UINT8
+from netkiln.base.lazy import cached_property
+from netkiln.ir import Size, dim
+from netkiln.kernels.core.evaluate import Lanes, all_hold, evaluate
+from netkiln.kernels.core.formula import Formula, Index, Load
+from netkiln.kernels.core.launch import Launch
+from netkiln.kernels.core.loops import Indices, count_of, nested_loops, set_indices, share, split_index
+from netkiln.kernels.gemm.calls import apply_epilogue, listed_rows_product, lone_row_product
+from netkiln.kernels.gemm.tile import UNROLL, Accumulators, Prefetcher, Run, Tile
+from netkiln.lang import Expr, Kernel, Pointer, greater_of, lesser_of
+
+# A product this shallow, with an end this simple, gets its own copy of the tile, since a call would slow it.
+_MOST_INLINE_STEPS = 192
+_MOST_INLINE_COST = 24
+_LEAST_INLINE_TILES = 16
+
+
+@dataclass(frozen=True)
+class MatMul:
+    batch: Indices
+    row: Index
+    column: Index
+    taps: Indices
+    run: Size  # in steps of the tile
+    left: Load  # the start of a run, by batch, row and tap
+    padding: int | None  # the operand that stands in for a run whose guards fail
+    panels: Load  # the start of the packed matrix, by batch
+    epilogue: Formula
+    tile: Tile
+    cache_bytes: int
+
+    @property
+    def depth(self) -> Size:
+        return count_of(self.taps) * self.run
+
+    @property
+    def panel_count(self) -> Size:
+        return dim.ceil_div(self.column.extent, self.tile.columns)
+
+    @property
+    def panel_size(self) -> Size:
+        return self.depth * self.tile.columns * self.tile.factors.group
+
+    @cached_property
+    def column_blocks(self) -> Size:
+        """A block takes a quarter of the cache, which leaves room for the next one and for the rows."""
+        fitting = self.cache_bytes // 4 // self.panels.dtype.itemsize // dim.maximum(self.panel_size, 1)
+        return dim.ceil_div(self.panel_count, dim.maximum(fitting, 1))
+
+    @cached_property
+    def row_blocks(self) -> Size:
+        """Rows stay in the cache across the column blocks, if enough fit to repay reading the panels again."""
+        fitting = self.cache_bytes // 2 // self.tile.factors.left_bytes // dim.maximum(self.run, 1)
+        return dim.maximum(self.row.extent // dim.maximum(fitting, 32 * self.tile.rows), 1)
+
+    @cached_property
+    def tiles_per_block(self) -> Size:
+        return dim.ceil_div(dim.ceil_div(self.row.extent, self.tile.rows), self.row_blocks)
+
+    @cached_property
+    def units(self) -> Size:
+        return count_of(self.batch) * self.row_blocks * self.column_blocks * self.tiles_per_block
+
+    @property
+    def work(self) -> Size:
+        # Products come several to a cycle, but with few rows the time goes on reading the panels.
+        return (
+            count_of(self.batch) * (self.row.extent + 8) * self.column.extent * (self.depth // 2 + self.epilogue.cost)
+        )
+
+    @property
+    def scratch_bytes(self) -> Size:
+        return count_of(self.taps) * self.tile.rows * 8
+
+    @property
+    def is_inline(self) -> bool:
+        is_large = dim.bounds(self.row.extent)[1] >= _LEAST_INLINE_TILES * self.tile.rows
+        is_shallow = isinstance(self.depth, int) and self.depth <= _MOST_INLINE_STEPS
+        is_wide = dim.bounds(self.column.extent)[0] >= self.tile.columns
+        return is_large and is_shallow and is_wide and self.epilogue.cost <= _MOST_INLINE_COST
+
+    def emit(self, k: Kernel, launch: Launch) -> None:
+        sizes = (self.row_blocks, self.column_blocks, self.tiles_per_block, self.panel_count)
+        row_blocks, column_blocks, tiles_per_block, panel_count = map(k.size, sizes)
+        all_rows, all_tiles = k.size(self.row.extent), row_blocks * tiles_per_block
+        with launch.units() as unit:
+            batch, row_block, column_block, tile = split_index(k, unit, [count_of(self.batch), *sizes[:3]])
+            set_indices(k, self.batch, batch)
+            # Rows are dealt evenly, so that no tile is much shorter than the others.
+            rows = share(all_rows, all_tiles, row_block * tiles_per_block + tile)
+            _Unit(self, k, launch, *rows, *share(panel_count, column_blocks, column_block), tile).emit()
+
+    def emit_rows(self, k: Kernel, launch: Launch, start: Expr, stop: Expr) -> None:
+        """Computes these rows alone, of a product without a batch whose panels stay in the cache."""
+        set_indices(k, self.batch, k.constant(0))
+        with k.loop(stop, start, self.tile.rows) as first:
+            rows = lesser_of(stop - first, self.tile.rows)
+            _Unit(self, k, launch, first, rows, k.constant(0), k.size(self.panel_count), None).emit()
+
+
+@dataclass
+class _Unit:
+    """One tile's rows times a block of panels."""
+
+    product: MatMul
+    k: Kernel
+    launch: Launch
+    first_row: Expr
+    rows: Expr
+    first_panel: Expr
+    panels: Expr
+    turn: Expr | None  # among the tiles that use this block, each of which prefetches its share of the next
+
+    def emit(self) -> None:
+        k, product, tile = self.k, self.product, self.product.tile
+        panel, stop = k.variable(self.first_panel), self.first_panel + self.panels
+        if product.is_inline:
+            with k.when(self.rows.equals(tile.rows)):
+                panel.value = greater_of(lesser_of(stop, k.size(product.column.extent // tile.columns)), panel.value)
+                self._multiply_inline(panel.value)
+        with k.when(panel.value < stop):
+            table, sums = self._list_rows(), k.stack(tile.dtype, tile.rows * tile.columns)
+            with k.loop(stop, panel.value) as number:
+                self._multiply(table, number, sums)
+                self._apply_epilogue(sums, number)
+
+    def _panel(self, number: Expr) -> Pointer:
+        k, panels = self.k, self.product.panels
+        start = self.launch.operand(panels.operand, panels.dtype) + k.size(panels.offset)
+        return start + number * k.size(self.product.panel_size)
+
+    def _run_start(self) -> Pointer:
+        k, left, padding = self.k, self.product.left, self.product.padding
+        start = self.launch.operand(left.operand, left.dtype) + k.size(left.offset)
+        if padding is None:
+            return start
+        return start.only_if(all_hold(k, left.guards), self.launch.operand(padding, left.dtype))
+
+    def _list_rows(self) -> Pointer:
+        k, product, table = self.k, self.product, self.launch.scratch(INT64)
+        with k.loop(self.rows) as row:
+            k.symbols[product.row], entry = self.first_row + row, k.variable(row)
+            with nested_loops(k, product.taps):
+                table[entry.value] = self._run_start().address
+                entry.value += product.tile.rows
+        return table
+
+    def _ahead(self, number: Expr, rows: int) -> tuple[int, Pointer, Expr, Expr]:
+        """The `Prefetcher` for a tile of `rows` and one panel. Short tiles come only where there are few."""
+        k, product, tile = self.k, self.product, self.product.tile
+        following = self._panel(self.first_panel + self.panels).to(UINT8)
+        if self.turn is None:
+            return 0, following, k.constant(0), k.constant(0)
+        tiles = product.tiles_per_block
+        streams = tile.prefetch_streams(tiles if isinstance(tiles, int) else 1 if rows <= tile.rows // 2 else 3)
+        step, own = k.size(tile.prefetch_step(tiles, streams)), self.turn * self.panels + number - self.first_panel
+        apart = self.panels * k.size(product.depth * tile.step_bytes // streams)
+        return streams, following + own * step * k.size(product.depth // UNROLL), step, apart
+
+    def _row_counts(self) -> list[int]:
+        rows, tiles = self.product.row.extent, self.product.row_blocks * self.product.tiles_per_block
+        if isinstance(rows, int) and isinstance(tiles, int) and self.turn is not None:
+            return sorted({rows // tiles, -(-rows // tiles)} - {0})
+        return list(range(1, self.product.tile.rows + 1))
+
+    def _multiply(self, table: Pointer, number: Expr, sums: Pointer) -> None:
+        k, tile, panel = self.k, self.product.tile, self._panel(number)
+        sizes = count_of(self.product.taps), self.product.run
+        for count in self._row_counts():
+            with k.when(self.rows.equals(count)):
+                # That function sums in another order, and in a chain the thread count decides which rows are alone.
+                if count == 1 and not self.product.taps and self.turn is not None:
+                    row = k.pointer(table[0], tile.factors.left)
+                    k.call(lone_row_product(k.module, tile), row, panel, sums, k.size(self.product.run))
+                else:
+                    streams, start, *pace = self._ahead(number, count)
+                    function = listed_rows_product(k.module, tile, count, *sizes, streams)
+                    k.call(function, table, panel, sums, *map(k.size, sizes), start, *pace)
+
+    def _apply_epilogue(self, sums: Pointer, number: Expr) -> None:
+        k, product = self.k, self.product
+
+        def each_row() -> Iterator[tuple[Pointer, None]]:
+            with k.loop(self.rows) as row:
+                k.symbols[product.row] = self.first_row + row
+                yield sums + row * product.tile.columns, None
+
+        apply_epilogue(self.launch, product.epilogue, product.tile, product.column, number, each_row)
+
+    def _multiply_inline(self, stop: Expr) -> None:
+        """A whole tile times whole panels, finished straight from the registers."""
+        k, product, tile, run = self.k, self.product, self.product.tile, self.product.run
+        table = self._list_rows() if product.taps else None
+
+        def start_of(row: int, tap: Expr) -> Pointer:
+            k.symbols[product.row] = self.first_row + row
+            return k.pointer(table[tap * tile.rows + row], tile.factors.left) if table else self._run_start()
+
+        with k.loop(stop, self.first_panel) as number:
+            totals = Accumulators(k, tile, tile.rows)
+            ahead = Prefetcher(*self._ahead(number, tile.rows)) if product.column_blocks != 1 else None
+            with k.loop(count_of(product.taps)) as tap:
+                starts = [start_of(row, tap) for row in range(tile.rows)]
+                panel = self._panel(number) + tap * k.size(run * tile.columns * tile.factors.group)
+                totals.add_run(starts, panel, (k.constant(0), k.size(run)), Run.of(run), ahead)
+            for row, sums in enumerate(totals.rows):
+                for vector, total in enumerate(sums):
+                    k.symbols[product.row] = self.first_row + row
+                    k.symbols[product.column] = number * tile.columns + vector * tile.lanes
+                    evaluate(k, self.launch, product.epilogue, Lanes(product.column, tile.lanes), total.value)
