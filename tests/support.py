@@ -9,6 +9,8 @@ import netkiln as nk
 from netkiln.base import dtypes
 from netkiln.compiler import Build
 from netkiln.ir import dim
+from netkiln.kernels.gemm import micro
+from netkiln.kernels.gemm.microkernel import Microkernel
 from netkiln.lang.targets import host
 from netkiln.ops.reference import evaluate
 
@@ -21,6 +23,18 @@ def target_of(width, **changes):
     if width is not None:
         changes["vector_bits"], changes["registers"] = WIDTHS[width]
     return replace(host(), **changes)
+
+
+def emulated(microkernel):
+    """With its types, its tile and its layout, but portable arithmetic, so that any CPU runs it."""
+    portable = {"cpus": (), "multiply_add": Microkernel.multiply_add, "broadcaster": Microkernel.broadcaster}
+    return type("Emulated", (type(microkernel),), portable)(microkernel.left, microkernel.right)
+
+
+def emulate(monkeypatch, instruction):
+    """Compiles as if the target had `instruction`, and no other of its kind."""
+    chosen = [emulated(each) for each in micro.MICROKERNELS if each.instruction == instruction]
+    monkeypatch.setattr(micro, "MICROKERNELS", [*chosen, *(each for each in micro.MICROKERNELS if not each.cpus)])
 
 
 def graph_of(*outputs):
@@ -68,7 +82,7 @@ def check(graph, *feeds, width=None, tolerance=None, threads=2, **target):
 
 
 def kernel_kinds(graph):
-    return [kernel.kind for kernel in Build(graph, host()).manifest().kernels]
+    return [call.step.kind for call in Build(graph, host()).planned.calls]
 
 
 def kinds_in(model):

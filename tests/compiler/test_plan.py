@@ -1,5 +1,9 @@
 """Fusion, the memory plan, checks in generated code, and large graphs."""
 
+import re
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 
@@ -33,8 +37,8 @@ def test_a_deep_network_reuses_its_arena_and_its_kernels():
     for layer in range(30):
         x = ops.tanh(x @ (weights(64, 64) + layer / 1000))
     build = Build(graph_of(x), host())
-    assert len(build.schedule.steps) == 30
-    assert len(build.schedule.tasks) == 1
+    assert len(build.planned.calls) == 30
+    assert len({call.step.kernel for call in build.planned.calls}) == 1
     assert build.manifest().arena_bytes < 3 * 64 * 64 * 4
 
 
@@ -104,6 +108,22 @@ def test_nested_sizes_are_computed_once():
             x = ops.softmax(ops.pad(x, [(0, dim.maximum(-x.shape[0] % (3 + stage), 1)), (0, 0)]), 1)
         graph = graph_of(x)
         check(graph, random_inputs(graph, {"n": 11}))
-        return Build(graph, host()).module.assembly().count("\n")
+        return str(Build(graph, host()).emitted).count("\n")
 
     assert lines_of_code(12) < 2.5 * lines_of_code(6)
+
+
+def test_a_model_is_planned_without_loading_llvm():
+    script = """
+import sys, numpy as np, netkiln as nk
+from netkiln import ops
+from netkiln.compiler import Build
+from netkiln.lang.target import NAMED
+x = ops.placeholder("x", ["n", 64, 28, 28])
+y = ops.conv(x, ops.constant(np.random.default_rng(0).standard_normal((64, 64, 3, 3), "f")))
+print(Build(nk.Graph([x], {"y": ops.softmax(y)}), NAMED["aarch64"]).planned)
+assert "llvmlite.binding" not in sys.modules and "libllvmlite" not in open("/proc/self/maps").read()
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert re.findall(r"call (\w+)", done.stdout) == ["Transpose", "WinogradInput", "WinogradProduct", "Softmax"]

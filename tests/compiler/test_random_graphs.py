@@ -23,3 +23,6 @@ def test_passes_keep_a_graph_valid(seed):
     for stage in (graph, build.optimised, build.lowered):
         verify(stage)
         assert [value.type for value in stage.outputs.values()] == [value.type for value in graph.outputs.values()]
+    launched = [call.step.kind for call in build.planned.calls]
+    assert str(build.fused).count("store ") >= bool(launched)
+    assert all(f"{kind}(" in str(stage) for kind in launched for stage in (build.selected, build.planned))

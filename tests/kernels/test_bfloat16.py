@@ -8,11 +8,10 @@ import pytest
 import netkiln as nk
 from netkiln import ops
 from netkiln.compiler import Build
-from netkiln.lang import dot
 from netkiln.lang.casts import BFLOAT16
 from netkiln.lang.targets import host, resolve, with_bfloat16
 from netkiln.ops.reference import evaluate
-from tests.support import assert_close, each_width, graph_of, random_inputs, target_of, weights
+from tests.support import assert_close, each_width, emulate, graph_of, random_inputs, target_of, weights
 
 
 def exact(x):
@@ -44,26 +43,24 @@ def compare(target, expected):
 
 
 @each_width
-def test_only_weights_are_rounded_without_the_instruction(width, monkeypatch):
-    monkeypatch.setattr(dot, "has_bfloat16_dot", lambda target: False)
-    compare(target_of(width), products(right=rounded))
+def test_only_weights_are_rounded_without_the_instruction(width):
+    compare(target_of(width, bfloat16_features=()), products(right=rounded))
 
 
 @pytest.mark.parametrize("width", ["256", "512"])
 def test_the_layout_for_the_instruction_rounds_both(width, monkeypatch):
     """With the instruction's arithmetic spelled out, so that any CPU can run it."""
-    monkeypatch.setattr(dot, "has_bfloat16_dot", lambda target: True)
-    monkeypatch.setattr(dot, "_x86_lanes", lambda target: 0)
+    emulate(monkeypatch, "vdpbf16ps")
     compare(target_of(width), products(rounded, rounded))
 
 
 def test_this_cpu_rounds_what_its_instructions_need():
-    compare("host", products(rounded if dot.has_bfloat16_dot(with_bfloat16(host())) else exact, rounded))
+    compare("host", products(rounded if "avx512bf16" in with_bfloat16(host()).features else exact, rounded))
 
 
 def test_the_instruction_keeps_its_tile_in_registers():
     graph = graph_of(ops.placeholder("x", [120, 1024]) @ weights([1024, 256]))
-    assembly = Build(graph, resolve("x86-64-v4 -mattr=+avx512bf16"), BFLOAT16).module.assembly()
+    assembly = str(Build(graph, resolve("x86-64-v4 -mattr=+avx512bf16"), BFLOAT16).emitted)
     loop = max(re.split(r"\n\tj", assembly), key=lambda block: block.count("vdpbf16ps"))
     assert len(re.findall(r"vdpbf16ps.*zmm", loop)) >= 96
     assert "(%rsp)" not in loop

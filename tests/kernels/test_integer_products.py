@@ -10,11 +10,10 @@ import netkiln as nk
 from netkiln import ops
 from netkiln.base import dtypes
 from netkiln.compiler import Build
-from netkiln.lang import dot
 from netkiln.lang.targets import host, resolve
 from netkiln.ops.quantization import centred, dequantize
 from netkiln.ops.reference import evaluate
-from tests.support import assert_close, check, each_width, graph_of
+from tests.support import assert_close, check, each_width, emulate, graph_of
 
 
 def extremes(shape, dtype, seed=0):
@@ -59,11 +58,11 @@ def test_sums_are_exact_without_dot_instructions():
     assert_close(nk.compile(graph, target=plain).run(feed), evaluate(graph, feed))
 
 
-def test_the_layout_for_vnni_gives_exact_sums(monkeypatch):
-    """With the instruction's arithmetic spelled out, so that any CPU can run it."""
-    monkeypatch.setattr(dot, "has_vnni", lambda target: True)
-    monkeypatch.setattr(dot, "_x86_lanes", lambda target: 0)
-    check(*products("int8"))
+@pytest.mark.parametrize("instruction", ["vpdpbusd", "sdot"])
+@pytest.mark.parametrize("dtype", ["uint8", "int8"])
+def test_operands_are_converted_for_each_dot_product(instruction, dtype, monkeypatch):
+    emulate(monkeypatch, instruction)
+    check(*products(dtype))
 
 
 @pytest.mark.parametrize("target", ["aarch64", "aarch64 -mattr=+dotprod", "armv7 -mcpu=cortex-a55", "powerpc"])
@@ -91,7 +90,7 @@ def test_sums_are_exact_on_foreign_cpus(target):
 )
 def test_each_target_uses_its_best_exact_instruction(target, kind, instruction):
     x = centred(ops.placeholder("x", [120, 256], "uint8"), None)
-    assembly = Build(graph_of(x @ weights([256, 256], kind)), resolve(target)).module.assembly()
+    assembly = str(Build(graph_of(x @ weights([256, 256], kind)), resolve(target)).emitted)
     assert len(re.findall(instruction, assembly)) >= 32
     assert ("vpmaddubsw" in assembly) == (kind == "small pairs")
 
@@ -102,7 +101,7 @@ def test_two_steps_share_a_16_bit_sum_only_if_it_cannot_overflow(largest, merged
     matrix[69, 4] = largest
     graph = graph_of(centred(x, None) @ centred(ops.constant(matrix), None))
     (tile,) = [node.attrs["tile"] for node in Build(graph, resolve("x86-64-v3")).lowered.nodes if "tile" in node.attrs]
-    assert tile.factors.merged == merged
+    assert tile.microkernel.steps_at_once == merged
     check(graph, {"x": np.full([9, 104], 255, "uint8")}, features=resolve(host().name).features)
 
 

@@ -107,7 +107,7 @@ def test_nan_and_infinity_pass_through_row_kernels():
 )
 def test_the_tile_multiplies_in_full_registers(target, instruction):
     x = ops.placeholder("x", [120, 256])
-    assembly = Build(graph_of(x @ weights([256, 256])), resolve(target)).module.assembly()
+    assembly = str(Build(graph_of(x @ weights([256, 256])), resolve(target)).emitted)
     tile = assembly[assembly.index("\nmultiply_tile") :].split(".Lfunc_end")[0]
     assert len(re.findall(instruction, tile)) >= 48
     assert not re.search(r"mm\d+, -?\d*\(%rsp\)|str\sq\d+, \[sp", tile), "vectors are spilled"

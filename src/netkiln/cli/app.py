@@ -74,7 +74,11 @@ def inspect(
     compiling: Compiling,
     target: Target = "host",
     graph: Annotated[
-        str | None, typer.Option(metavar="STAGE", help="Print the graph instead: imported, optimised or lowered.")
+        str | None,
+        typer.Option(
+            metavar="STAGE",
+            help="Print one stage instead: imported, optimised, lowered, fused, selected, planned or emitted.",
+        ),
     ] = None,
     html: Html = None,
     as_json: Json = False,

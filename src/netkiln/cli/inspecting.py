@@ -19,7 +19,7 @@ from netkiln.runtime.loader import check_runs_here
 if TYPE_CHECKING:
     from netkiln.compiler import Build
 
-_STAGES = ("imported", "optimised", "lowered")
+_STAGES = ("imported", "optimised", "lowered", "fused", "selected", "planned", "emitted")
 _MEASURING_SECONDS = 0.3
 
 
@@ -37,9 +37,9 @@ def inspect_model(file: ModelFile, target: str, stage: str | None, html: Path | 
             build = file.build(graph := file.graph(), target)
         manifest = build.manifest()
         if stage:
-            say(str((graph, build.optimised, build.lowered)[_STAGES.index(stage)]))
+            say(str(graph if stage == "imported" else getattr(build, stage)))
         else:
-            show(_report(manifest, build.schedule.memory.weight_bytes, file.source.operators()))
+            show(_report(manifest, build.planned.weight_bytes, file.source.operators()))
     if html:
         from netkiln.cli.pages import save_page
 

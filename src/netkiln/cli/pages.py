@@ -26,7 +26,7 @@ def save_page(path: Path, file: ModelFile, build: "Build | None", manifest: Mani
     remarks = [] if build else ["A .kiln file holds no graph. Give the original model to see edges and a roofline."]
     if build:
         facts["Precision"] = f"int8 and {file.precision}" if file.options.calibration else file.precision
-        facts["Weights"] = byte_text(build.schedule.memory.weight_bytes)
+        facts["Weights"] = byte_text(build.planned.weight_bytes)
     times, peaks, shapes = [], None, {}
     if isinstance(run, str):
         remarks.append(f"Nothing was timed: {run}")

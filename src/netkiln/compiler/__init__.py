@@ -1,4 +1,4 @@
-"""From a graph to an artifact: layout, packing, fusion, kernel choice, the memory plan and the entry function."""
+"""From a graph to an artifact, in five stages: lower, fuse, select, plan and emit. `build.py` calls them."""
 
 from netkiln.compiler.build import Build
 

@@ -18,6 +18,14 @@ def format_graph(graph: Graph) -> str:
     return "\n".join(_lines(graph, {}))
 
 
+def labels_of(graph: Graph) -> dict[Value, str]:
+    """What `format_graph` calls each value, those of subgraphs too."""
+    labels: dict[Value, str] = {}
+    for _ in _lines(graph, labels):
+        pass
+    return labels
+
+
 def _lines(graph: Graph, labels: dict[Value, str]) -> Iterator[str]:
     def declare(value: Value) -> str:
         labels[value] = f"%{value.name or len(labels)}"
@@ -32,6 +40,8 @@ def _lines(graph: Graph, labels: dict[Value, str]) -> Iterator[str]:
         arguments = [*(labels[value] for value in node.inputs), *_attributes(node)]
         results = ", ".join(map(declare, node.outputs))
         yield f"  {results}{' = ' if results else ''}{node.op.name}({', '.join(arguments)})"
+        if why := node.attrs.get("why"):
+            yield f"    # {why}"
         for subgraph in node.subgraphs:
             yield from ("    " + line for line in _lines(subgraph, labels))
     yield "  return " + ", ".join(f"{name}={labels[value]}" for name, value in graph.outputs.items())
@@ -41,5 +51,5 @@ def _attributes(node: Node) -> Iterator[str]:
     for name, attribute in node.attrs.items():
         if isinstance(attribute, np.ndarray):
             yield str(attribute.tolist()) if attribute.size <= 8 else "..."
-        elif name != "subgraphs":
+        elif name not in ("subgraphs", "type", "why"):  # which are shown elsewhere
             yield f"{name}={attribute}"

@@ -33,8 +33,8 @@ class Map:
     @staticmethod
     def plan(indices: Indices, formula: Formula, dtype: DType, target: Target) -> "Map | Transpose":
         indices, formulas = merge_indices(indices, [formula])
-        if turned := Transpose.plan(indices, formulas[0], dtype, target):
-            return turned
+        if transposed := Transpose.plan(indices, formulas[0], dtype, target):
+            return transposed
         along = best_vector_index(indices, formulas, target.lanes())
         (formula,), grid = formulas, Grid.over(indices, along, target.lanes())
         if formula.scattered_accesses(along) and dim.bounds(along.extent)[1] > 64:

@@ -107,15 +107,15 @@ class Reduce:
     def _reduce_along_lanes(self, k: Kernel, launch: Launch) -> None:
         *outer, along = self.reduced
         steps = count_of(outer) * dim.ceil_div(along.extent, self.inner_lanes)
-        total = Accumulator(k, self.combine, self.dtype, self.inner_lanes, steps)
+        accumulator = Accumulator(k, self.combine, self.dtype, self.inner_lanes, steps)
         with nested_loops(k, outer):
             for_each_vector(
-                k, along, self.inner_lanes, lambda v: total.include(evaluate(k, launch, self.source, v), v.mask)
+                k, along, self.inner_lanes, lambda v: accumulator.include(evaluate(k, launch, self.source, v), v.mask)
             )
-        evaluate(k, launch, self.epilogue, SCALAR, total.overall)
+        evaluate(k, launch, self.epilogue, SCALAR, accumulator.overall)
 
     def _reduce_in_lanes(self, k: Kernel, launch: Launch, source: Formula, lanes: Lanes) -> None:
-        total = Accumulator(k, self.combine, self.dtype, lanes.count, count_of(self.reduced))
+        accumulator = Accumulator(k, self.combine, self.dtype, lanes.count, count_of(self.reduced))
         looped, unrolled = list(self.reduced), list[range]()
         budget = _MOST_UNROLLED // len(source.terms) if lanes.mask is None else 0
         while looped and isinstance(extent := looped[-1].extent, int) and 0 < extent <= budget:
@@ -127,10 +127,10 @@ class Reduce:
                 k.symbols.update(zip(self.reduced[len(looped) :], map(k.constant, tap), strict=True))
                 factors = evaluate_factors(k, launch, source, lanes) if self.combine == "add" else None
                 if factors:
-                    total.include_product(*factors)
+                    accumulator.include_product(*factors)
                 else:
-                    total.include(evaluate(k, launch, source, lanes))
-        evaluate(k, launch, self.epilogue, lanes, total.per_lane)
+                    accumulator.include(evaluate(k, launch, source, lanes))
+        evaluate(k, launch, self.epilogue, lanes, accumulator.per_lane)
 
     def _interior(self) -> Guards:
         """Conditions on a row alone under which every guard holds for all its taps, if there are such."""

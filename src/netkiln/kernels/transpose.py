@@ -1,4 +1,4 @@
-"""Formulas that read along one index and store along another. Squares of them are turned over in registers."""
+"""Formulas that read along one index and store along another. Squares of them are transposed in registers."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -55,17 +55,17 @@ def for_each_transposed(
             body(square + row * lanes)
         k.symbols[index] = first
 
-    def turn(source: Lanes, result: Lanes) -> None:
+    def transpose(source: Lanes, result: Lanes) -> None:
         with k.loop(0 if result.mask is None else lanes) as row:
             (square + row * lanes).store(k.constant(0, np.dtype(f"u{dtype.itemsize}"), lanes).bits_as(dtype))
         each_row(writing, result, lambda row: row.store(read(source)))
         k.call(_transpose_function(k.module, dtype, lanes), square)
         each_row(reading, source, lambda row: write(result, row.load(lanes)))
 
-    def turn_band(result: Lanes) -> None:
-        for_each_vector(k, reading, lanes, lambda source: turn(source, result), spans[0])
+    def transpose_band(result: Lanes) -> None:
+        for_each_vector(k, reading, lanes, lambda source: transpose(source, result), spans[0])
 
-    for_each_vector(k, writing, lanes, turn_band, spans[1])
+    for_each_vector(k, writing, lanes, transpose_band, spans[1])
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,11 @@
-"""A set of functions, and its way to an object file."""
+"""A set of functions for one target."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from functools import cache
 from typing import Any, TypeAlias
 
-import llvmlite.binding as llvm
 from llvmlite import ir
 
 from netkiln.base.dtypes import Array, DType
@@ -82,39 +80,7 @@ class Module:
             self._defined[key] = variable
         return self._defined[key]
 
-    def object_code(self) -> bytes:
-        with _machine(self.target) as machine, self._optimised(machine) as module:
-            return bytes(machine.emit_object(module))
-
-    def assembly(self) -> str:
-        with _machine(self.target) as machine, self._optimised(machine) as module:
-            return str(machine.emit_assembly(module))
-
-    def _optimised(self, machine: Any) -> Any:
-        self._module.triple, self._module.data_layout = self.target.triple, str(machine.target_data)
-        # A context of its own, because the global one never frees its constants and types.
-        module = llvm.parse_assembly(str(self._module), llvm.create_context())
-        module.verify()
-        options = llvm.create_pipeline_tuning_options(speed_level=2)
-        # Kernels spell out their vectors and their unrolling.
-        options.loop_vectorization = options.slp_vectorization = False
-        options.loop_interleaving = options.loop_unrolling = False
-        with llvm.create_pass_builder(machine, options) as passes, passes.getModulePassManager() as manager:
-            manager.run(module, passes)
-            # Closing it frees nothing: in llvmlite 0.50 a base class's empty `_dispose` hides the real one.
-            llvm.newpassmanagers.NewPassManager._dispose(manager)
-            manager.detach()
-        return module
-
-
-@cache
-def _start_llvm() -> None:
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
-
-
-def _machine(target: Target) -> Any:
-    _start_llvm()
-    return llvm.Target.from_triple(target.triple).create_target_machine(
-        cpu=target.cpu, features=target.feature_text, opt=2, reloc="pic", codemodel="small", abiname=target.abi
-    )
+    def text(self, data_layout: str) -> str:
+        """As LLVM IR."""
+        self._module.triple, self._module.data_layout = self.target.triple, data_layout
+        return str(self._module)

@@ -13,28 +13,7 @@ import llvmlite.binding as llvm
 from netkiln.base import cpu, implied
 from netkiln.base.errors import InputError, UnsupportedError
 from netkiln.base.features import DETECTABLE, host_features, needed, worth_using
-from netkiln.lang.target import Target
-
-
-def _x86(name: str, vector_bits: int, registers: int, l2_kib: int) -> Target:
-    features = cpu.X86_LEVELS[name]
-    return Target(name, "x86_64-unknown-linux-gnu", name, features, vector_bits, registers, l2_bytes=l2_kib * 1024)
-
-
-NAMED = {
-    target.name: target
-    for target in (
-        _x86("x86-64", 128, 16, 256),
-        _x86("x86-64-v2", 128, 16, 256),
-        _x86("x86-64-v3", 256, 16, 512),
-        _x86("x86-64-v4", 512, 32, 1024),
-        Target("aarch64", "aarch64-unknown-linux-gnu", "generic", vector_bits=128),
-        Target("armv7", "armv7-unknown-linux-gnueabihf", "generic", ("vfp3", "neon"), 128, 16, pointer_bits=32),
-        Target("riscv64", "riscv64-unknown-linux-gnu", "generic-rv64", ("m", "a", "f", "d", "c"), abi="lp64d"),
-        Target("powerpc", "powerpc-unknown-linux-gnu", "ppc", ("secure-plt",), pointer_bits=32, big_endian=True),
-        Target("s390x", "s390x-unknown-linux-gnu", "z10", registers=16, big_endian=True),
-    )
-}
+from netkiln.lang.target import NAMED, Target
 
 # Every CPU that has these has the whole level, so `-mattr=+avx2,+fma` need not list the rest.
 _X86_SIGNS = {"x86-64-v4": {"avx512bw"}, "x86-64-v3": {"avx2", "fma"}, "x86-64-v2": {"sse4.2"}, "x86-64": set()}

@@ -86,8 +86,8 @@ def _concat(result: Value, *parts: Value) -> Value | None:
 
 
 def _conv(result: Value, x: Value, weights: Value) -> Value | None:
-    """Takes over padding with zeros, where there are channels enough for the kernel to pad as it goes."""
-    if x.op is not PAD or dim.bounds(x.shape[-1])[0] < FEW_CHANNELS:
+    """Takes over padding with zeros."""
+    if x.op is not PAD:
         return None
     (source, fill), (batch, *spatial, channels) = x.node.inputs, x.node.attrs["pads"]
     window = result.node.attrs["window"]
@@ -110,8 +110,6 @@ def _pool(result: Value, x: Value) -> Value | None:
     shorter = window._replace(kernel=tuple(kernel), pads=tuple(pads))
     return None if shorter == window else POOL(x, combine=result.node.attrs["combine"], window=shorter)
 
-
-FEW_CHANNELS = 16
 
 _RULES: dict[Op, Callable[..., Value | None]] = {
     CHECKED: lambda result, x: x,  # the graph keeps its requirements

@@ -2,7 +2,7 @@
 
 from netkiln.base import cpu
 from netkiln.formats.kiln import Artifact
-from netkiln.lang.targets import NAMED
+from netkiln.lang.target import NAMED
 from netkiln.remote.toolchain import C_FOLDER, RUNTIME, link
 
 _SOURCES = [RUNTIME, *(C_FOLDER / f"{name}.c" for name in ("runner", "store", "watchdog", "wire"))]

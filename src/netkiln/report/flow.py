@@ -39,7 +39,7 @@ def _sources(build: "Build") -> dict[Vertex, list[Vertex]]:
         return writers.get(value) or [each for source in passed.get(value, ()) for each in writers_of(source)]
 
     reads: list[list[Vertex]] = []
-    for position, step in enumerate(build.schedule.steps):
+    for position, step in enumerate(call.step for call in build.planned.calls):
         written = (step.result, *step.statistics)
         reads.append(
             [each for value, _ in step.operands.addresses if value not in written for each in writers_of(value)]
@@ -85,8 +85,8 @@ def _intensities(build: "Build", shapes: Mapping[str, Sequence[int]]) -> dict[in
         if (symbol := dim.as_symbol(size))
     }
     intensities = {}
-    for position, step in enumerate(build.schedule.steps):
-        touched: Size = sum(value.type.nbytes for value in {value for value, _ in step.operands.addresses})
+    for position, step in enumerate(call.step for call in build.planned.calls):
+        touched: Size = sum(value.type.nbytes for value in step.touched)
         flops, nbytes = dim.substitute(step.flops, sizes), dim.substitute(touched, sizes)
         if isinstance(flops, int) and isinstance(nbytes, int) and flops and nbytes:
             intensities[position] = flops / nbytes

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from netkiln.base.dtypes import FLOAT32, INT64, Array
-from netkiln.lang import Expr, Kernel, Module, Pointer, PointerTo, multiply_add
+from netkiln.lang import Expr, Kernel, Module, Pointer, PointerTo, codegen, multiply_add
 from netkiln.lang.targets import host
 from netkiln.runtime.context import address_of
 from netkiln.runtime.loader import Library
@@ -70,7 +70,7 @@ def _stream(k: Kernel, memory: Pointer, steps: Expr) -> None:
 def _library(write: Callable[..., None]) -> Library:
     module = Module(host())
     module.function("loop", [PointerTo(FLOAT32), INT64], write, exported=True)
-    return Library(module.object_code(), "loop")
+    return Library(codegen.object_code(module), "loop")
 
 
 def _steps_per_second(write: Callable[..., None], memory: Array, steps: int) -> float:

@@ -1,1 +1,33 @@
-"""x"""
+"""Stage 5: the kernels, the entry function and the thread pool, as machine code. Only this stage touches LLVM."""
+
+from dataclasses import dataclass
+
+from netkiln.compiler.emit.artifact import manifest_of, weights_of
+from netkiln.compiler.emit.calls import CallTable
+from netkiln.compiler.emit.entry import emit_entry
+from netkiln.compiler.emit.registers import Registers
+from netkiln.compiler.emit.thread_pool import pool_object
+from netkiln.compiler.plan.program import Checks, Plan
+from netkiln.formats.kiln import Artifact, Manifest
+from netkiln.lang import Module, codegen
+
+
+@dataclass(frozen=True)
+class Emitted:
+    plan: Plan
+    module: Module
+    manifest: Manifest
+
+    def artifact(self) -> Artifact:
+        code, pool_code = codegen.object_code(self.module), pool_object(self.plan.target)
+        return Artifact(self.manifest, code, pool_code, weights_of(self.plan))
+
+    def __str__(self) -> str:
+        return codegen.assembly(self.module)
+
+
+def emit(plan: Plan) -> Emitted:
+    module, registers, checks = Module(plan.target), Registers(plan), Checks(plan.checks)
+    table = CallTable(module, plan, registers)
+    emit_entry(module, plan, registers=registers, table=table, checks=checks)
+    return Emitted(plan, module, manifest_of(plan, checks))

@@ -1,8 +1,9 @@
 """The thread pool, as an object file of its own. `formats.abi` has its functions' signatures.
 
 The caller is worker 0. Each worker starts on its own stretch of the tasks, so that it meets the same data in
-every call, and then takes what is left of the others'. The caller waits only for workers that have joined the job,
-so one that is asleep or descheduled costs nothing. If another call has the pool, the caller works alone.
+every call, and then steals what is left of the others' (work stealing).
+The caller waits only for workers that have joined the job, so one that is asleep or descheduled costs nothing.
+If another call has the pool, the caller works alone.
 """
 
 from enum import IntEnum
@@ -11,7 +12,7 @@ from functools import cache
 from netkiln.base.dtypes import BOOL, INT32, INT64, UINT8
 from netkiln.base.limits import MAX_THREADS
 from netkiln.formats import abi
-from netkiln.lang import Expr, Function, Kernel, Module, Pointer, PointerTo, Target, lesser_of
+from netkiln.lang import Expr, Function, Kernel, Module, Pointer, PointerTo, Target, codegen, lesser_of
 
 _SPIN_NANOSECONDS = 300_000  # long enough to bridge the gaps within a call
 _SPINS_PER_LOOK = 256
@@ -164,4 +165,4 @@ def pool_object(target: Target) -> bytes:
     module, word, size = Module(target), target.word, _Shared.WORKERS + MAX_THREADS * _Own.SIZE
     module.function(abi.POOL_SIZE, [], lambda k: k.leave(k.constant(size, word)), returns=word, exported=True)
     module.function(abi.PARALLEL, [*[PointerTo(UINT8)] * 3, word, word], _parallel, exported=True)
-    return module.object_code()
+    return codegen.object_code(module)

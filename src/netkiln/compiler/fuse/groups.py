@@ -2,14 +2,15 @@
 
 The graph is walked from its outputs. A value joins the group that uses it if that group reads each of its
 elements once and no other group reads it. Views cost nothing, so they join every group that uses them. A group
-may take one anchor, such as a matrix product, whose kernel then finishes each result with the rest of the group.
+may take one anchor, such as a matrix product, and the rest of the group is then its epilogue.
 """
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from netkiln.base.dtypes import INT8, UINT8
+from netkiln.compiler.fuse.fused import Fused, Group
 from netkiln.compiler.fuse.views import VIEWS, behind_view, flatten, indices_for, position_of
-from netkiln.compiler.lower.operators import ADDRESSING, ATTENTION
+from netkiln.compiler.lower.operators import ATTENTION, DEPTHWISE_CONV, GEMMS
 from netkiln.ir import Graph, Node, Value, dim
 from netkiln.lang.casts import BFLOAT16
 from netkiln.ops.core import CONSTANT, PLACEHOLDER, SIZES
@@ -17,26 +18,17 @@ from netkiln.ops.custom import CustomOp
 from netkiln.ops.dynamic import TRUE_POSITIONS
 from netkiln.ops.elementwise import CAST, Elementwise, multiply, subtract
 from netkiln.ops.indexing import GATHER, IOTA, SCATTER
-from netkiln.ops.linear import CONV, POOL
+from netkiln.ops.linear import POOL
 from netkiln.ops.movement import CONCAT, PAD, RESHAPE, TRANSPOSE
 from netkiln.ops.nn import MEASURING_COMPOSITES, ROW_COMPOSITES
 from netkiln.ops.reduction import CUMULATIVE, REDUCE, TOP_INDICES
 
 _READ_ONCE = (REDUCE, CUMULATIVE, TOP_INDICES, TRUE_POSITIONS, *ROW_COMPOSITES, *MEASURING_COMPOSITES)
-_ANCHORS = (*ADDRESSING, ATTENTION, CONV, POOL, *_READ_ONCE)
+_ANCHORS = (*GEMMS, ATTENTION, DEPTHWISE_CONV, POOL, *_READ_ONCE)
 
 # These bound the size of a kernel, and so keep compile time linear.
 _MOST_NODES = 64
 _MOST_DEPTH = 80
-
-
-@dataclass(eq=False)
-class Group:
-    """What one kernel computes."""
-
-    anchor: Node | None = None
-    moves: tuple[Node, ...] = ()  # the reshapes and transpositions from the anchor's result to the group's
-    size: int = 0
 
 
 @dataclass(frozen=True)
@@ -53,28 +45,21 @@ class _Reading:
         return _Reading(self.group, object(), moves, self.repeats or repeats)
 
 
-@dataclass
-class Fusion:
-    stored: set[Value] = field(default_factory=set)
-    groups: dict[Node, list[Group]] = field(default_factory=dict)  # a concatenation has one for each part
-    sources: dict[Node, list[Value]] = field(default_factory=dict)  # where a product's operands are
+def find_groups(graph: Graph) -> Fused:
+    return _Fuser(graph).fused
 
 
-def fuse(graph: Graph) -> Fusion:
-    return _Fuser(graph).fusion
-
-
-def _widens(node: Node, steps: int = 2) -> bool:
+def widens(node: Node, steps: int = 2) -> bool:
     """Widening or dequantizing again for each reader is cheaper than storing several times the bytes."""
     if node.op is CAST:
         return node.inputs[0].dtype in (INT8, UINT8, BFLOAT16) and node.output.dtype.itemsize >= 4
     is_step = steps > 0 and node.op in (subtract, multiply) and node.inputs[1].size == 1
-    return is_step and _widens(node.inputs[0].node, steps - 1)
+    return is_step and widens(node.inputs[0].node, steps - 1)
 
 
 class _Fuser:
     def __init__(self, graph: Graph) -> None:
-        self.fusion = Fusion(set(graph.outputs.values()))
+        self.fused = Fused(graph, set(graph.outputs.values()))
         self.readings: dict[Value, list[_Reading]] = {}
         self.depths: dict[Value, int] = {}
         self.operands = {value for node in graph.nodes for value in node.inputs}
@@ -82,7 +67,7 @@ class _Fuser:
             self.place(node)
 
     def place(self, node: Node) -> None:
-        stored, groups = self.fusion.stored, self.fusion.groups
+        stored, groups = self.fused.stored, self.fused.groups
         if node.op in (PLACEHOLDER, CONSTANT) or node.binds or node.subgraphs:
             stored.update(node.outputs, node.inputs)
             return
@@ -106,6 +91,7 @@ class _Fuser:
             return
         for reading in readings:
             reading.group.size += node.op not in VIEWS
+            reading.group.has_gather |= node.op is GATHER
             if node.op in _ANCHORS:
                 reading.group.anchor, reading.group.moves = node, reading.moves or ()
             self.read_inputs(node, reading)
@@ -115,7 +101,7 @@ class _Fuser:
             return node.op is IOTA or dim.bounds(node.output.size)[1] <= 8
         if self.depths.get(node.outputs[0], 0) > _MOST_DEPTH:
             return False
-        if node.op in VIEWS or _widens(node):
+        if node.op in VIEWS or widens(node):
             return True
         (reading, *others) = readings
         if others or reading.group.size >= _MOST_NODES:
@@ -132,8 +118,8 @@ class _Fuser:
         self.depths[value] = max(self.depths.get(value, 0), self.depths[reader.outputs[0]] + 1)
 
     def read_inputs(self, node: Node, reading: _Reading) -> None:
-        if node.op in ADDRESSING:
-            self.fusion.sources[node] = [self.address(value, n > 0) for n, value in enumerate(node.inputs)]
+        if node.op in GEMMS:
+            self.fused.sources[node] = [self.address(value, n > 0) for n, value in enumerate(node.inputs)]
             return
         result = node.outputs[0]
         for position, value in enumerate(node.inputs):
@@ -145,7 +131,7 @@ class _Fuser:
             elif node.op is ATTENTION:
                 is_shared = position > 2 or dim.product(value.shape[:-2]) != dim.product(result.shape[:-2])
                 self.read(value, reading.through(node, repeats=is_shared), node)
-            elif node.op in (CONV, POOL) or (node.op is GATHER and is_first):
+            elif node.op in (DEPTHWISE_CONV, POOL) or (node.op is GATHER and is_first):
                 self.read(value, reading.through(node, repeats=True), node)
             else:
                 shrinks = is_first and (node.op in (PAD, *_READ_ONCE) or "step" in node.attrs)
@@ -165,5 +151,5 @@ class _Fuser:
             by_last = dim.linear_in(offset, indices[-1])
             suits = value.shape[-1] == 1 or (by_last is not None and by_last[1] == 1)
         source = source if suits else value
-        self.fusion.stored.add(source)
+        self.fused.stored.add(source)
         return source

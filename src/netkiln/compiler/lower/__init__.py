@@ -1,12 +1,12 @@
-"""Rewrites a graph into the operators that have kernels, with weights packed for the target's tiles."""
+"""Stage 1, graph to graph: only operators that have kernels remain, with weights packed for their microkernels."""
 
 from functools import partial
 
 from netkiln.base import dtypes
 from netkiln.base.dtypes import DType
 from netkiln.compiler.lower.attention import fuse_attention
-from netkiln.compiler.lower.packing import pack
-from netkiln.compiler.lower.winograd import use_winograd
+from netkiln.compiler.lower.conv import lower_conv
+from netkiln.compiler.lower.packing import lower_matmul, round_residual
 from netkiln.ir import Graph, Node
 from netkiln.ir.rewrite import Replacement, Rewriter, rewrite
 from netkiln.lang import Target
@@ -23,8 +23,8 @@ def lower(graph: Graph, target: Target, precision: DType) -> Graph:
     """`precision` is that of the products of float32 values and constant weights."""
     if any(node.op is softmax_over or node.subgraphs for node in graph.nodes):
         graph = rewrite(graph, fuse_attention)
-    products = (partial(rule, target, precision) for rule in (use_winograd, pack))
-    return rewrite(graph, *CLEAN_UP, _widen_narrow_types, _decompose, *products)
+    products = (partial(rule, target, precision) for rule in (lower_matmul, lower_conv))
+    return rewrite(graph, *CLEAN_UP, _widen_narrow_types, _decompose, *products, round_residual)
 
 
 def _widen_narrow_types(node: Node, rewriter: Rewriter) -> Replacement:

@@ -1,28 +1,28 @@
-"""The operators that only a lowered graph has. Each stands for one kernel, and states its own type."""
+"""The operators that only a lowered graph has. Each stands for a kernel, and states its own type."""
 
 from netkiln.ir import Needs, TensorType
 from netkiln.ops.core import Primitive
-
-TYPICAL_SIDE = 256  # what a symbolic height or width is taken for, where kernels are chosen
 
 
 def _declared(needs: Needs, *inputs: TensorType, type: TensorType, **attrs: object) -> TensorType:
     return type
 
 
-# Their second input is (*batch, panels, steps, a step of the tile's columns). A convolution's batch is its groups,
-# and if it has padding, its third input is a run of that.
+# Their second input is what the microkernel's `pack` gives. A convolution's batch of matrices is its groups, and if
+# it has padding, its third input is a run of that.
 PACKED_MATMUL = Primitive("packed_matmul", _declared, None)
 PACKED_CONV = Primitive("packed_conv", _declared, None)
 
 # It takes the picture, a pixel of zeros, and the panels of the transformed weights and of the plain ones.
 WINOGRAD_CONV = Primitive("winograd_conv", _declared, None)
 
-# Memory that one kernel leaves to the next. It is in no graph.
-WORKSPACE = Primitive("workspace", _declared, None)
+DEPTHWISE_CONV = Primitive("depthwise_conv", _declared, None)
 
 # It takes queries, transposed keys and values, then the other operands of its chains `logits` and `weights`.
 ATTENTION = Primitive("attention", _declared, None)
 
+# Memory that one kernel leaves to the next. It is in no graph.
+WORKSPACE = Primitive("workspace", _declared, None)
+
 # These read their operands from memory, where the others evaluate formulas.
-ADDRESSING = (PACKED_MATMUL, PACKED_CONV, WINOGRAD_CONV)
+GEMMS = (PACKED_MATMUL, PACKED_CONV, WINOGRAD_CONV)

@@ -1,77 +1,72 @@
-"""Chooses the convolutions that Winograd's method makes faster, and transforms their weights."""
+"""What Winograd's method would gain for a convolution, and its transformed weights. `conv.py` decides."""
 
 import itertools
 
 import numpy as np
 
-from netkiln.base.dtypes import FLOAT32, Array, DType
-from netkiln.compiler.lower.operators import TYPICAL_SIDE, WINOGRAD_CONV
-from netkiln.ir import Node, Size, dim
-from netkiln.ir.rewrite import Replacement, Rewriter
+from netkiln.base.dtypes import FLOAT32, Array
+from netkiln.compiler.lower.operators import WINOGRAD_CONV
+from netkiln.ir import Node, Value, dim
 from netkiln.kernels.conv.cook_toom import Transform
 from netkiln.kernels.conv.winograd import patch_counts
-from netkiln.kernels.conv.winograd_range import LARGEST_WEIGHT
-from netkiln.kernels.gemm.tile import Factors, Tile
-from netkiln.lang import Target, dot
+from netkiln.kernels.gemm import micro
+from netkiln.kernels.gemm.microkernel import Microkernel
+from netkiln.kernels.gemm.tile import choose_tile
+from netkiln.lang import Target
 from netkiln.ops.core import as_array, constant
-from netkiln.ops.linear import CONV, has_exact_filter
 
-_WEIGHT_BYTES_PER_CYCLE = 6  # from main memory, to one core
-_LEAST_GAIN = 1.25  # a smaller one is not worth the memory and the rounding
-
-Transforms = tuple[Transform, Transform]
+Transforms = tuple[Transform, Transform]  # down and across
 
 
-def use_winograd(target: Target, precision: DType, node: Node, rewriter: Rewriter) -> Replacement:
-    """Only for pictures: along a signal the gain is small, and vocoders magnify the rounding."""
-    if node.op is not CONV or node.output.dtype != FLOAT32 or node.attrs["groups"] != 1 or node.output.rank != 4:
-        return None
-    x, weights, window = node.inputs[0], as_array(node.inputs[1]), node.attrs["window"]
-    if (
-        weights is None
-        or not weights.size
-        or not isinstance(x.shape[-1], int)
-        or {*window.strides, *window.dilations} != {1}
-    ):
-        return None
-    shape, pads = node.output.shape, tuple(before for before, _ in window.pads)
-    transforms = _fastest(target, precision, shape[1:3], weights.shape)
-    if transforms is None or not np.abs(weights).max() < LARGEST_WEIGHT or has_exact_filter(weights):
-        return None
-    if not weights.any((2, 3)).all():  # a masked tap is outside the window, and must pass nothing on
-        return None
+def best_transforms(target: Target, node: Node, direct: Microkernel) -> tuple[Transforms, float]:
+    """By a count of cycles for one picture. Also gives how many times as fast they are as a GEMM on `direct`."""
+    tuning, lanes = target.tuning, target.lanes()
+    kernel_height, kernel_width, channels, columns = _weights(node).shape
+    height, width = (max(dim.guess(size, tuning.typical_side), 1) for size in node.output.shape[1:3])
+    input_vectors, output_vectors = -(-channels // lanes), -(-columns // lanes)
+    steps = channels + tuning.tile_overhead_steps
 
-    channels, columns = weights.shape[2:]
-    patches = dim.product(patch_counts(shape[:3], transforms))
-    tile = Tile.choose(target, Factors(FLOAT32, FLOAT32), patches, channels, columns)
-    matrix = np.kron(*(each.of_weights for each in transforms))
-    transformed, plain = (constant(_panels(weights, each, tile.columns)) for each in (matrix, np.eye(matrix.shape[1])))
-    zeros = constant(np.zeros(channels, FLOAT32))
-    return WINOGRAD_CONV(
-        x, zeros, transformed, plain, type=node.output.type, tile=tile, transforms=transforms, pads=pads
-    )
-
-
-def _fastest(target: Target, precision: DType, sizes: tuple[Size, ...], weights: tuple[int, ...]) -> Transforms | None:
-    """By a count of cycles for one picture, or None if the direct way is nearly as fast."""
-    (*kernel, channels, columns), lanes = weights, target.lanes()
-    height, width = (max(dim.guess(size, TYPICAL_SIDE), 1) for size in sizes)
-    inputs, outputs = -(-channels // lanes), -(-columns // lanes)  # in vectors
-
-    def multiplying(rows: int, matrices: int) -> float:
-        products = matrices * rows * (channels + 6) * outputs / 2
-        reading = matrices * channels * columns * FLOAT32.itemsize / _WEIGHT_BYTES_PER_CYCLE
-        return max(products, reading) + 0.3 * min(products, reading)
+    def gemm_cycles(rows: int, matrices: int) -> float:
+        multiplying = matrices * rows * steps * output_vectors / tuning.multiply_adds_per_cycle
+        reading = matrices * channels * columns * FLOAT32.itemsize / tuning.memory_bytes_per_cycle
+        return float(max(multiplying, reading) + tuning.unhidden_share * min(multiplying, reading))
 
     def cycles(transforms: Transforms) -> float:
         down, across = transforms
-        patches, points = -(-height // down.outputs) * -(-width // across.outputs), down.points * across.points
-        return multiplying(patches, points) + patches * points * (7 * inputs + 3 * outputs)
+        patches = -(-height // down.outputs) * -(-width // across.outputs)
+        points = down.points * across.points
+        per_point = tuning.winograd_input_cycles * input_vectors + tuning.winograd_output_cycles * output_vectors
+        return gemm_cycles(patches, points) + float(patches * points * per_point)
 
-    direct = multiplying(height * width, kernel[0] * kernel[1]) * channels / (channels + 6)
-    direct /= 2 if precision != FLOAT32 and dot.has_bfloat16_dot(target) else 1
-    best = min(itertools.product(*map(Transform.choices, kernel)), key=cycles, default=None)  # type: ignore[arg-type]
-    return (best[0], best[1]) if best and cycles((best[0], best[1])) * _LEAST_GAIN < direct else None
+    best = min(itertools.product(Transform.choices(kernel_height), Transform.choices(kernel_width)), key=cycles)
+    # The direct way runs through all taps in one tile, and so has next to no overhead.
+    direct_cycles = gemm_cycles(height * width, kernel_height * kernel_width) * channels / steps * direct.cost
+    return best, direct_cycles / cycles(best)
+
+
+def convolve(target: Target, node: Node, transforms: Transforms, why: str) -> Value:
+    weights, window = _weights(node), node.attrs["window"]
+    channels, columns = weights.shape[2:]
+    patches = dim.product(patch_counts(node.output.shape[:3], transforms))
+    tile = choose_tile(target, micro.plain(target, FLOAT32), rows=patches, depth=channels, columns=columns)
+    matrix = np.kron(*(each.of_weights for each in transforms))
+    return WINOGRAD_CONV(
+        node.inputs[0],
+        constant(np.zeros(channels, FLOAT32)),
+        constant(_panels(weights, matrix, tile.columns)),
+        constant(_panels(weights, np.eye(matrix.shape[1]), tile.columns)),
+        type=node.output.type,
+        tile=tile,
+        transforms=transforms,
+        pads=tuple(before for before, _ in window.pads),
+        why=why,
+    )
+
+
+def _weights(node: Node) -> Array:
+    weights = as_array(node.inputs[1])
+    assert weights is not None
+    return weights
 
 
 def _panels(weights: Array, matrix: Array, width: int) -> Array:

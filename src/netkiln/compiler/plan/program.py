@@ -1,16 +1,18 @@
-"""What the entry function does, as a list of actions.
+"""What planning decides: the entry function, as a list of actions.
 
-Its state is an array of int64 registers, which hold the symbols' values and the buffers' addresses.
+Its state is the values of symbols, and numbered registers that hold addresses.
 """
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
-from netkiln.base.dtypes import DType
-from netkiln.ir import Dim, Shape, Size, Symbol, dim
-from netkiln.lang import Function
+from netkiln.base.dtypes import Array, DType
+from netkiln.compiler.select.steps import Step
+from netkiln.ir import Graph, Shape, Size, Symbol, dim
+from netkiln.lang import Target
 
 
 class Location(NamedTuple):
@@ -20,21 +22,21 @@ class Location(NamedTuple):
     offset: int = 0
 
 
-ZERO, CONTEXT, WEIGHTS, NEXT_POLL, FIXED_REGISTERS = range(5)
+ZERO, CONTEXT, WEIGHTS = range(3)
 
 
 @dataclass(frozen=True)
 class Assign:
-    """Evaluates all the sizes, then sets the registers."""
+    """Evaluates all the sizes, then sets the symbols."""
 
-    sizes: tuple[tuple[int, Size], ...]
+    sizes: tuple[tuple[Symbol, Size], ...]
 
 
 @dataclass(frozen=True)
 class Read:
-    """Sets a register from memory, saturating at the limit of sizes."""
+    """Sets a symbol from memory, saturating at the limit of sizes."""
 
-    register: int
+    symbol: Symbol
     source: Location
     dtype: DType
 
@@ -71,12 +73,15 @@ class Copy:
     skip: Size = 0  # bytes of the destination
 
 
-@dataclass(frozen=True)
-class Run:
-    """Launches the calls from `first` up to `stop`."""
+@dataclass(frozen=True, eq=False)
+class Call:
+    """Launches a step's kernel, as `tasks` that may run at once."""
 
-    first: int
-    stop: int
+    step: Step
+    tasks: Size
+    operands: tuple[Location, ...]
+    scratch: Location  # of all threads
+    first_check: int  # the kernel's own checks count from here
 
 
 @dataclass(frozen=True)
@@ -92,14 +97,7 @@ class Repeat:
     body: list[Action]
 
 
-Action: TypeAlias = Assign | Read | Write | Require | Reserve | Copy | Run | Branch | Repeat
-
-
-@dataclass(frozen=True)
-class Call:
-    function: Function
-    flops: Location
-    arguments: tuple[Location, ...]
+Action: TypeAlias = Assign | Read | Write | Require | Reserve | Copy | Call | Branch | Repeat
 
 
 @dataclass(frozen=True)
@@ -110,47 +108,73 @@ class Input:
     default: tuple[Location, tuple[int, ...]] | None
 
 
+class Checks(list[str]):
+    """The message of each way in which a call can fail."""
+
+    def add(self, origin: str, message: str) -> int:
+        self.append(f"node {origin}: {message}" if origin else message)
+        return len(self) - 1
+
+
 @dataclass
-class Program:
+class Plan:
+    graph: Graph
+    target: Target
+    buffers: int  # of the context: the inputs, the outputs, the arena, then those that grow
     inputs: list[Input] = field(default_factory=list)
-    output_shapes: list[Shape] = field(default_factory=list)
-    # The arena is the first buffer after the outputs. Each slot in it is as large as the largest that it must hold.
-    slots: dict[int, dict[Shape, int]] = field(default_factory=dict)  # register -> factors of a size -> its check
     actions: list[Action] = field(default_factory=list)
-    calls: list[Call] = field(default_factory=list)
-    messages: list[str] = field(default_factory=list)
-    symbols: dict[Symbol, int] = field(default_factory=dict)
-    shared: dict[dim.Call, tuple[int, int]] = field(default_factory=dict)  # registers: the value, and if it overflowed
-    registers: int = FIXED_REGISTERS
-    buffers: int = 0
+    calls: list[Call] = field(default_factory=list)  # those among the actions, at any depth
+    # Each slot of the arena is as large as the largest value that it holds.
+    slots: dict[int, dict[Shape, int]] = field(default_factory=dict)  # register -> factors of a size -> its check
+    weights: list[tuple[int, Array]] = field(default_factory=list)  # each with its offset
+    weight_bytes: int = 0
+    registers: list[str] = field(default_factory=lambda: ["0", "context", "weights"])  # their names
+    checks: Checks = field(default_factory=Checks)
 
-    def new_register(self) -> int:
-        self.registers += 1
-        return self.registers - 1
+    def new_register(self, name: str) -> int:
+        self.registers.append(name)
+        return len(self.registers) - 1
 
-    def register_of(self, symbol: Symbol) -> int:
-        if symbol not in self.symbols:
-            self.symbols[symbol] = self.new_register()
-        return self.symbols[symbol]
+    @property
+    def arena_bytes(self) -> int | None:
+        """On one thread, if the inputs' shapes are fixed."""
+        if self.graph.input_symbols:
+            return None
+        return sum(max(dim.guess(dim.product(factors), 1) for factors in sizes) for sizes in self.slots.values())
 
-    def share_nested_sizes(self, early: frozenset[Symbol]) -> None:
-        """Gives registers to the nested sizes that follow from `early` alone, so that each is computed once."""
-        calls: set[dim.Call] = set()
-        pending: list[object] = [self.actions, self.output_shapes, *map(list, self.slots.values())]
-        while pending:
-            thing = pending.pop()
-            if isinstance(thing, Dim):
-                found = {atom for monomial in thing.terms for atom in monomial if isinstance(atom, dim.Call)} - calls
-                calls |= found
-                pending += [call.arguments for call in found]
-            elif isinstance(thing, list | tuple):
-                pending += thing
-            elif isinstance(thing, Action):
-                pending += vars(thing).values()
-        for call in sorted(calls, key=lambda call: (call.depth, call.serial)):
-            if call.depth > 1 and call.symbols <= early:
-                self.shared[call] = self.new_register(), self.new_register()
+    def __str__(self) -> str:
+        lines = [f"weights: {self.weight_bytes} bytes"]
+        for register, sizes in self.slots.items():
+            lines.append(f"{self.registers[register]}: {dim.maximum(*map(dim.product, sizes))} bytes of the arena")
+        return "\n".join([*lines, *self._lines(self.actions)])
 
-    def add_check(self, origin: str, message: str) -> int:
-        self.messages.append(f"node {origin}: {message}" if origin else message)
-        return len(self.messages) - 1
+    def _place(self, location: Location) -> str:
+        return self.registers[location.register] + f"{location.offset:+}" * bool(location.offset)
+
+    def _lines(self, actions: list[Action]) -> Iterator[str]:
+        place = self._place
+        for action in actions:
+            match action:
+                case Assign(sizes):
+                    yield from (f"{symbol} = {size}" for symbol, size in sizes)
+                case Read(symbol, source):
+                    yield f"{symbol} = read {place(source)}"
+                case Write(destination, size):
+                    yield f"write {size} to {place(destination)}"
+                case Require(margin):
+                    yield f"require {margin} >= 0"
+                case Reserve(register, _, factors):
+                    yield f"reserve {dim.product(factors)} bytes for {self.registers[register]}"
+                case Copy(destination, source, nbytes):
+                    yield f"copy {nbytes} bytes from {place(source)} to {place(destination)}"
+                case Call(step, tasks, operands, scratch):
+                    yield f"call {step.kind}({', '.join(map(place, operands))})"
+                    yield f"  tasks: {tasks}"
+                    yield from [f"  scratch: {place(scratch)}"] if scratch.register != ZERO else []
+                case Branch(condition, if_nonzero, if_zero):
+                    for head, body in ((f"if {condition}:", if_nonzero), ("else:", if_zero)):
+                        yield head
+                        yield from ("  " + line for line in self._lines(body))
+                case Repeat(condition, body):
+                    yield f"while {condition}:"
+                    yield from ("  " + line for line in self._lines(body))

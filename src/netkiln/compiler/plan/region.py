@@ -1,4 +1,4 @@
-"""Lays a lowered graph out as a program: its steps in order, their memory, and the checks between them."""
+"""Lays one graph's work out as actions: its steps in order, their memory, and the checks between them."""
 
 from __future__ import annotations
 
@@ -6,130 +6,86 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from netkiln.base.dtypes import INT64
-from netkiln.compiler.fuse.groups import fuse
-from netkiln.compiler.plan.control import schedule_cond, schedule_loop
-from netkiln.compiler.plan.memory import Home, Memory, byte_factors
-from netkiln.compiler.plan.program import (
-    CONTEXT,
-    ZERO,
-    Action,
-    Assign,
-    Call,
-    Copy,
-    Input,
-    Location,
-    Program,
-    Read,
-    Repeat,
-    Require,
-    Run,
-)
-from netkiln.compiler.select import steps_for
-from netkiln.compiler.select.blocks import chain_steps
-from netkiln.compiler.select.builder import Bands, Step, Work, touched
-from netkiln.ir import Graph, Node, Requirement, Shape, Size, Symbol, Value, dim
-from netkiln.kernels.core.launch import BAND, THREADS, KernelSpec, Task, emit_task, scratch_stride, task_count
-from netkiln.lang import Module
+from netkiln.compiler.plan.control import add_cond, add_loop
+from netkiln.compiler.plan.memory import Allocation, Memory, byte_factors
+from netkiln.compiler.plan.program import ZERO, Action, Assign, Call, Copy, Location, Plan, Read, Repeat, Require
+from netkiln.compiler.select.steps import Bands, Control, Selected, Step
+from netkiln.ir import Node, Requirement, Shape, Size, Symbol, Value, dim
+from netkiln.kernels.core.launch import BAND, THREADS, scratch_stride, task_count
 from netkiln.ops.control import COND, LOOP
 from netkiln.ops.core import as_array
 from netkiln.ops.dynamic import NEGATIVE_SIZE
 from netkiln.ops.indexing import OUT_OF_RANGE
 
-
-class Schedule:
-    """The program for a graph, with its kernels written into `module`."""
-
-    def __init__(self, graph: Graph, module: Module) -> None:
-        self.module, self.program = module, Program(buffers=len(graph.inputs))
-        self.memory = Memory(self.program)
-        self.tasks: dict[KernelSpec, Task] = {}
-        self.steps: list[Step] = []
-        self.early_symbols = graph.input_symbols | {THREADS}
-        for value in graph.inputs:
-            name = str(value.name)
-            default = graph.defaults.get(name)
-            fallback = None if default is None else (self.memory.weight(default).location, default.shape)
-            self.program.inputs.append(Input(name, value.shape, self.program.new_register(), fallback))
-        outputs = [self.memory.new_buffer() for _ in graph.outputs]
-        self.program.buffers += 1  # the arena
-        self.program.output_shapes = [value.shape for value in graph.outputs.values()]
-        inputs = [Home(Location(each.register)) for each in self.program.inputs]
-        self.program.actions = Region(self, graph, inputs, outputs, is_top=True).actions
-
-    def task(self, step: Step) -> Task:
-        if step.kernel not in self.tasks:
-            task = emit_task(self.module, step.kernel, len(step.operands.addresses), len(self.tasks))
-            self.tasks[step.kernel] = task
-        return self.tasks[step.kernel]
+_NOWHERE = Allocation(Location(ZERO))
 
 
 class Region:
-    """The actions of one graph. They leave its outputs in `outputs`, unless that is where they were given."""
+    """The model, a branch or a loop's body. A value goes in the arena if `arena_symbols` decide its size."""
 
-    def __init__(
-        self, schedule: Schedule, graph: Graph, inputs: Sequence[Home], outputs: Sequence[Home], is_top: bool = False
-    ) -> None:
-        self.schedule, self.program, self.memory = schedule, schedule.program, schedule.memory
+    def __init__(self, plan: Plan, memory: Memory, arena_symbols: frozenset[Symbol] | None = None) -> None:
+        self.plan, self.memory, self._arena_symbols = plan, memory, arena_symbols
         self.actions: list[Action] = []
-        self.homes: dict[Value, Home] = dict(zip(graph.inputs, inputs, strict=True))
-        self._is_top, self._unbound = is_top, set(graph.binders)
-        self._promised = dict(zip(reversed(graph.outputs.values()), reversed(outputs), strict=True))
-        self._size_registers: dict[Size, int] = {}
+        self._live: dict[Value, Allocation] = {}
+        self._promised: dict[Value, Allocation] = {}  # where the graph's outputs are wanted
+        self._unbound: set[Symbol] = set()
         self._waiting: dict[Symbol, list[Requirement]] = defaultdict(list)
+
+    def add_graph(self, selected: Selected, inputs: Sequence[Allocation], outputs: Sequence[Allocation]) -> None:
+        """Leaves the graph's outputs in `outputs`, unless that is where they were given."""
+        graph = selected.graph
+        self._live.update(zip(graph.inputs, inputs, strict=True))
+        self._promised.update(zip(reversed(graph.outputs.values()), reversed(outputs), strict=True))
+        self._unbound.update(graph.binders)
         self._require(graph.requirements)
 
-        fusion = fuse(graph)
-        work: list[Work] = []
-        for node in graph.nodes:
-            if node in fusion.groups:
-                work += steps_for(node, fusion, schedule.module.target)
-            elif node.binds or node.subgraphs:
-                work.append(node)
-        work = chain_steps(work, graph.outputs.values(), schedule.module.target)
-        last_use = {value: item for item in work for value in touched(item)}
+        last_use = {value: item for item in selected.work for value in item.touched}
         for value in [*graph.inputs, *graph.outputs.values()]:
             last_use.pop(value, None)
-        for item in work:
-            dying = [value for value in touched(item) if last_use.get(value) is item]
-            if isinstance(item, Step):
-                self._add_step(item, dying)
-            elif isinstance(item, Bands):
-                self._add_bands(item, dying)
-            else:
-                self._add_node(item)
+        for item in selected.work:
+            dying = [value for value in item.touched if last_use.get(value) is item]
+            match item:
+                case Step():
+                    self._add_step(item, dying)
+                case Bands():
+                    self._add_bands(item, dying)
+                case Control():
+                    self._add_control(item)
             for value in dying:
-                if value in self.homes:
-                    self.memory.release(self.homes.pop(value))
-        for value, home in zip(graph.outputs.values(), outputs, strict=True):
-            if self.home(value) is not home:
-                self.copy(home, self.home(value), value, value.node.origin)
+                if value in self._live:
+                    self.memory.release(self._live.pop(value))
+        for value, wanted in zip(graph.outputs.values(), outputs, strict=True):
+            if self.allocation(value) is not wanted:
+                self.copy(wanted, self.allocation(value), value, value.node.origin)
 
-    def nested(self, graph: Graph, inputs: Sequence[Home], outputs: Sequence[Home]) -> Region:
-        return Region(self.schedule, graph, inputs, outputs)
+    def nested(self, body: Selected, inputs: Sequence[Allocation], outputs: Sequence[Allocation]) -> Region:
+        region = Region(self.plan, self.memory)
+        region.add_graph(body, inputs, outputs)
+        return region
 
-    def home(self, value: Value) -> Home:
+    def allocation(self, value: Value) -> Allocation:
         """Where a value that has been computed is."""
         if (array := as_array(value)) is not None:
             return self.memory.weight(array)
-        return Home(Location(ZERO)) if value.size == 0 and value not in self.homes else self.homes[value]
+        return _NOWHERE if value.size == 0 and value not in self._live else self._live[value]
 
-    def buffer_for(self, value: Value) -> Home:
+    def buffer_for(self, value: Value) -> Allocation:
         """Gives `value` a buffer that is not yet reserved."""
-        self.homes[value] = self._promised.get(value) or self.memory.take_buffer()
-        return self.homes[value]
+        self._live[value] = self._promised.get(value) or self.memory.take_buffer()
+        return self._live[value]
 
-    def copy(self, destination: Home, source: Home, like: Value, origin: str) -> None:
+    def copy(self, destination: Allocation, source: Allocation, like: Value, origin: str) -> None:
         self.actions.append(self.memory.reserve(destination, byte_factors(like.shape, like.dtype.itemsize), origin))
         self.actions.append(Copy(destination.location, source.location, like.type.nbytes))
 
     def assign(self, sizes: Iterable[tuple[Symbol, Size]]) -> None:
-        self.actions.append(Assign(tuple((self.program.register_of(symbol), size) for symbol, size in sizes)))
+        self.actions.append(Assign(tuple(sizes)))
 
     def read(self, symbol: Symbol, source: Location, like: Value) -> None:
-        self.actions.append(Read(self.program.register_of(symbol), source, like.dtype))
+        self.actions.append(Read(symbol, source, like.dtype))
 
     def require(self, margin: Size, origin: str, message: str, first: Size, second: Size) -> None:
-        self.actions.append(Require(margin, (first, second), self.program.add_check(origin, message)))
+        self.actions.append(Require(margin, (first, second), self.plan.checks.add(origin, message)))
 
     def _require(self, requirements: Iterable[Requirement]) -> None:
         """Each is checked as soon as its symbols have values."""
@@ -139,88 +95,70 @@ class Region:
             else:
                 self.require(each.margin, each.origin, each.message, *each.sizes)
 
-    def _add_node(self, node: Node) -> None:
+    def _add_control(self, control: Control) -> None:
+        node = control.node
         if node.op is COND:
-            schedule_cond(self, node)
+            add_cond(self, node, control.bodies)
         elif node.op is LOOP:
-            schedule_loop(self, node)
+            add_loop(self, node, control.bodies[0])
         else:
-            register, offset = self.home(node.inputs[0]).location
-            for position, symbol in enumerate(node.binds):
-                self.read(symbol, Location(register, offset + position * INT64.itemsize), node.inputs[0])
-                if symbol.low == 0:
-                    self.require(symbol.dim, node.origin, NEGATIVE_SIZE, symbol.dim, 0)
+            self._read_sizes(node)
         self._unbound.difference_update(node.binds)
         self._require([each for symbol in node.binds for each in self._waiting.pop(symbol, ())])
 
-    def _allocate(self, factors: Shape, origin: str, promised: Home | None = None) -> Home:
-        if promised is None and self._is_top and dim.symbols_of(*factors) <= self.schedule.early_symbols:
-            return self.memory.take_slot(factors, origin)
-        home = promised or self.memory.take_buffer()
-        self.actions.append(self.memory.reserve(home, factors, origin))
-        return home
-
-    def _add_step(self, step: Step, dying: list[Value]) -> None:
-        result, origin = step.result, step.result.node.origin
-        if result not in self.homes:
-            reusable = [value for value in step.overwritable if value in dying and self.home(value).is_shared]
-            overwritten = reusable[0] if reusable and result not in self._promised else None
-            factors = byte_factors(result.shape, result.dtype.itemsize)
-            self.homes[result] = (
-                self._allocate(factors, origin, self._promised.get(result))
-                if overwritten is None
-                else self.homes[overwritten]
-            )
-        else:
-            overwritten = None
-        for value in step.statistics:
-            factors = byte_factors(value.shape, value.dtype.itemsize)
-            self.homes[value] = self._allocate(factors, origin, self._promised.get(value))
-        stride = scratch_stride(step.kernel)
-        scratch = Home(Location(ZERO)) if stride == 0 else self._allocate((THREADS.dim, stride), origin)
-        self._call(step, scratch)
-        self.memory.release(scratch)
-        if overwritten is not None:
-            del self.homes[overwritten]
+    def _read_sizes(self, node: Node) -> None:
+        register, offset = self.allocation(node.inputs[0]).location
+        for position, symbol in enumerate(node.binds):
+            self.read(symbol, Location(register, offset + position * INT64.itemsize), node.inputs[0])
+            if symbol.low == 0:
+                self.require(symbol.dim, node.origin, NEGATIVE_SIZE, symbol.dim, 0)
 
     def _add_bands(self, bands: Bands, dying: list[Value]) -> None:
-        outer = self.actions
-        if bands.count != 1:
-            self.assign([(BAND, 0)])
-            self.actions = []
+        start = len(self.actions)
         for step in bands.steps:
             self._add_step(step, dying)
         if bands.count != 1:
-            self.assign([(BAND, BAND.dim + 1)])
-            outer.append(Repeat(bands.count - BAND.dim, self.actions))
-            self.actions = outer
+            body = [*self.actions[start:], Assign(((BAND, BAND.dim + 1),))]
+            self.actions[start:] = [Assign(((BAND, 0),)), Repeat(bands.count - BAND.dim, body)]
 
-    def _call(self, step: Step, scratch: Home) -> None:
-        program, task = self.program, self.schedule.task(step)
-        first_check = len(program.messages)
+    def _add_step(self, step: Step, dying: list[Value]) -> None:
+        result, origin = step.result, step.result.node.origin
+        # A concatenation's later parts find their result in place.
+        overwritten = None if result in self._live else self._overwritten_by(step, dying)
+        if overwritten is not None:
+            self._live[result] = self._live[overwritten]
+        for value in (result, *step.statistics):
+            if value not in self._live:
+                factors = byte_factors(value.shape, value.dtype.itemsize)
+                self._live[value] = self._allocate(factors, origin, self._promised.get(value))
+        stride = scratch_stride(step.kernel)
+        scratch = _NOWHERE if stride == 0 else self._allocate((THREADS.dim, stride), origin)
+        self._call(step, scratch)
+        self.memory.release(scratch)
+        if overwritten is not None:
+            del self._live[overwritten]
+
+    def _overwritten_by(self, step: Step, dying: list[Value]) -> Value | None:
+        """An operand whose memory the result can take over."""
+        if step.result in self._promised:
+            return None
+        return next((each for each in step.overwritable if each in dying and self.allocation(each).is_shared), None)
+
+    def _allocate(self, factors: Shape, origin: str, promised: Allocation | None = None) -> Allocation:
+        if promised is None and self._arena_symbols and dim.symbols_of(*factors) <= self._arena_symbols:
+            return self.memory.take_slot(factors, origin)
+        buffer = promised or self.memory.take_buffer()
+        self.actions.append(self.memory.reserve(buffer, factors, origin))
+        return buffer
+
+    def _call(self, step: Step, scratch: Allocation) -> None:
+        first_check = len(self.plan.checks)
         for node in step.operands.checks:
-            program.add_check(node.origin, OUT_OF_RANGE)
-        arguments = [self._size(task_count(step.kernel)), Location(CONTEXT), Location(ZERO, first_check)]
-        arguments.append(scratch.location)
+            self.plan.checks.add(node.origin, OUT_OF_RANGE)
+        operands = []
         for value, start in step.operands.addresses:
-            register, offset = self.home(value).location
-            arguments.append(Location(register, offset + start * value.dtype.itemsize))
-        for atom in task.sizes:
-            arguments.append(Location(program.register_of(atom)) if isinstance(atom, Symbol) else self._size(atom.dim))
-        program.calls.append(Call(task.function, self._size(step.flops), tuple(arguments)))
-        self.schedule.steps.append(step)
-        previous = self.actions[-1] if self.actions else None
-        if isinstance(previous, Run):
-            self.actions[-1] = Run(previous.first, len(program.calls))
-        else:
-            self.actions.append(Run(len(program.calls) - 1, len(program.calls)))
-
-    def _size(self, size: Size) -> Location:
-        if isinstance(size, int):
-            return Location(ZERO, min(size, 2**63 - 1))
-        if size not in self._size_registers:
-            self._size_registers[size] = self.program.new_register()
-            # Before the latest run of calls, which can then go on.
-            position = len(self.actions) - (bool(self.actions) and isinstance(self.actions[-1], Run))
-            self.actions.insert(position, Assign(((self._size_registers[size], size),)))
-        return Location(self._size_registers[size])
+            register, offset = self.allocation(value).location
+            operands.append(Location(register, offset + start * value.dtype.itemsize))
+        call = Call(step, task_count(step.kernel, self.plan.target), tuple(operands), scratch.location, first_check)
+        self.plan.calls.append(call)
+        self.actions.append(call)

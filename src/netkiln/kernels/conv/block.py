@@ -1,4 +1,6 @@
-"""A sliding window with the products before and after it, run a few lines at a time.
+"""A fused block: a depthwise convolution or a pool with the GEMMs before and after it, a few lines at a time.
+
+MobileNetV2's inverted residual is one. The method is that of Alwani et al., "Fused-Layer CNN Accelerators" (2016).
 
 The wide pictures between them never exist whole. Each thread keeps the lines that it needs in its own cache, and
 the parts address them as if they were the whole picture.
@@ -15,20 +17,20 @@ from netkiln.kernels.conv.depthwise import Depthwise
 from netkiln.kernels.core.launch import THREADS, Launch
 from netkiln.kernels.core.loops import share, split_index
 from netkiln.kernels.gemm.driver import MatMul
-from netkiln.lang import Expr, Kernel, Pointer, greater_of, lesser_of
+from netkiln.lang import Expr, Kernel, Pointer, Target, greater_of, lesser_of
 
 BEFORE, AFTER = -1, -2  # as operands: the pictures that go into the window and come out of it
 
 _MOST_LINES = 8
 _LINES_PER_SEGMENT = 12
 
-R = TypeVar("R", MatMul, Depthwise)
+KernelType = TypeVar("KernelType", MatMul, Depthwise)
 
 
 @dataclass(frozen=True)
-class Part(Generic[R]):
-    kernel: R
-    operands: tuple[int, ...]  # for each of its own, one of the chain's
+class Part(Generic[KernelType]):
+    kernel: KernelType
+    operands: tuple[int, ...]  # for each of its own, one of the block's
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,7 @@ class FusedBlock:
     window: Part[Depthwise]
     last: Part[MatMul] | None
     line_bytes: tuple[Size, Size]  # before the window and after it, or 0 where that picture is stored
-    cache_bytes: int
+    target: Target
 
     @property
     def _kernels(self) -> list[MatMul | Depthwise]:
@@ -56,7 +58,9 @@ class FusedBlock:
     def band(self) -> Size:
         """How many lines of results are made at a time."""
         (before, after), window = self.line_bytes, self.window.kernel.window
-        room = self.cache_bytes // 2 - before * (window.spans[0] - window.strides[0])
+        room = self.target.l2_bytes // 2 - before * (
+            window.spans[0] - window.strides[0]
+        )  # less the lines that bands share
         return dim.clamp(room // (before * window.strides[0] + after), 1, _MOST_LINES)
 
     @property
@@ -79,8 +83,8 @@ class FusedBlock:
         return sum(self._scratch_sizes)
 
     def emit(self, k: Kernel, launch: Launch) -> None:
-        slide, (own, wide, _) = self.window.kernel, map(k.size, self._scratch_sizes)
-        (pictures, height), band = (each.extent for each in slide.lines), k.size(self.band)
+        depthwise, (own, wide, _) = self.window.kernel, map(k.size, self._scratch_sizes)
+        (pictures, height), band = (each.extent for each in depthwise.lines), k.size(self.band)
         kept, results = launch.scratch(UINT8) + own, launch.scratch(UINT8) + (own + wide)
         before, after = map(k.size, self.line_bytes)
         with launch.units() as unit:
@@ -92,14 +96,14 @@ class FusedBlock:
                 needed, end = self._lines_under(k, picture, y.value, lines)
                 pointers = {BEFORE: kept + -needed * before, AFTER: results + -top * after}
                 if self.first:
-                    fresh, width = greater_of(high.value, needed), k.size(slide.under[1].extent)
+                    fresh, width = greater_of(high.value, needed), k.size(depthwise.under[1].extent)
                     with k.when(fresh > needed):
                         kept.copy_from(kept + (needed - low.value) * before, (fresh - needed) * before)
                     self.first.kernel.emit_rows(k, _view(launch, self.first, pointers), fresh * width, end * width)
                     low.value, high.value = needed, end
-                slide.emit_lines(k, _view(launch, self.window, pointers), top, top + lines)
+                depthwise.emit_lines(k, _view(launch, self.window, pointers), top, top + lines)
                 if self.last:
-                    width = k.size(slide.across.extent)
+                    width = k.size(depthwise.across.extent)
                     rows = top * width, (top + lines) * width
                     self.last.kernel.emit_rows(k, _view(launch, self.last, pointers), *rows)
                 y.value += lines
@@ -113,5 +117,5 @@ class FusedBlock:
         return start, stop
 
 
-def _view(launch: Launch, part: Part[R], pictures: dict[int, Pointer]) -> Launch:
+def _view(launch: Launch, part: Part[KernelType], pictures: dict[int, Pointer]) -> Launch:
     return launch.for_part([pictures.get(operand, operand) for operand in part.operands])

@@ -12,14 +12,18 @@ from netkiln.lang import Expr, Function, Kernel, Module, Pointer, PointerTo, mul
 # Where the polynomials are evaluated, beside infinity. Opposite points share arithmetic, and these six round about
 # three times better than the usual 0, 1 and 2. Eight would round too badly for float32.
 _POINTS = {1: (), 4: (0, 1, -1), 6: (0, 0.625, -0.625, 1.5, -1.5)}
+MOST_TAPS = max(_POINTS) - 1
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Transform:
     """`outputs` neighbouring results of a window of `taps`, from `points` products in place of `outputs * taps`."""
 
     outputs: int
     taps: int
+
+    def __repr__(self) -> str:
+        return f"F({self.outputs}, {self.taps})"
 
     @staticmethod
     def choices(taps: int) -> list["Transform"]:

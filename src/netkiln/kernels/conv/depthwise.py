@@ -20,8 +20,7 @@ from netkiln.ops.linear import Window
 from netkiln.ops.reduction import Reducer
 
 _WIDEST_WINDOW = 32  # its taps are unrolled
-_LONGEST_STRIP = 7  # with as many weights and one value, it fits in 16 registers
-_MOST_UNROLLED_COST = 12  # of the formula that finishes each result
+_MOST_UNROLLED_COST = 12  # of the epilogue
 
 
 @dataclass(frozen=True)
@@ -37,6 +36,7 @@ class Depthwise:
     source: Formula  # by batch, `under` and channel
     weight: Formula | None  # by tap and channel
     epilogue: Formula  # may run twice for a result, since the last strip of a line overlaps the one before
+    target: Target
     scratch_bytes = 0
 
     @staticmethod
@@ -48,8 +48,12 @@ class Depthwise:
 
     @property
     def strip(self) -> int:
-        width = self.across.extent
-        return -(-width // -(-width // _LONGEST_STRIP)) if isinstance(width, int) else _LONGEST_STRIP
+        """How many neighbouring results are made at once. A line of known width is cut evenly."""
+        width, longest = self.across.extent, (self.target.tuning.depthwise_registers - 1) // 2
+        if not isinstance(width, int):
+            return longest
+        strips = -(-width // longest)
+        return -(-width // strips)
 
     @property
     def strips(self) -> Size:
@@ -77,7 +81,7 @@ class Depthwise:
 
     def _emit_strip(self, k: Kernel, launch: Launch, strip: Expr) -> None:
         def emit(first: Expr, count: int) -> None:
-            for_each_vector(k, self.channel, k.target.lanes(), lambda v: self._slide(k, launch, first, count, v))
+            for_each_vector(k, self.channel, k.target.lanes(), lambda v: self._emit_vector(k, launch, first, count, v))
 
         width = k.size(self.across.extent)
         with k.when(width >= self.strip):
@@ -86,8 +90,10 @@ class Depthwise:
             with k.when(width < self.strip), k.loop(width) as x:
                 emit(x, 1)
 
-    def _slide(self, k: Kernel, launch: Launch, first: Expr, count: int, lanes: Lanes) -> None:
-        totals = [Accumulator(k, self.combine, self.dtype, lanes.count, count_of(self.taps)) for _ in range(count)]
+    def _emit_vector(self, k: Kernel, launch: Launch, first: Expr, count: int, lanes: Lanes) -> None:
+        accumulators = [
+            Accumulator(k, self.combine, self.dtype, lanes.count, count_of(self.taps)) for _ in range(count)
+        ]
         kernel, strides, dilations, pads = self.window
         with ExitStack() as loops:
             for axis, line in enumerate(self.lines[1:]):
@@ -95,16 +101,18 @@ class Depthwise:
                 under = k.symbols[line] * strides[axis] + tap * dilations[axis] - k.size(pads[axis][0])
                 k.symbols[self.under[axis]] = under
                 loops.enter_context(k.when((under >= 0) & (under < k.size(self.under[axis].extent))))
-            self._include_line(k, launch, first, totals, lanes)
-        self._apply_epilogue(k, launch, first, [total.per_lane for total in totals], lanes)
+            self._include_line(k, launch, first, accumulators, lanes)
+        self._apply_epilogue(k, launch, first, [accumulator.per_lane for accumulator in accumulators], lanes)
 
-    def _include_line(self, k: Kernel, launch: Launch, first: Expr, totals: list[Accumulator], lanes: Lanes) -> None:
+    def _include_line(
+        self, k: Kernel, launch: Launch, first: Expr, accumulators: list[Accumulator], lanes: Lanes
+    ) -> None:
         size, stride, dilation = self.window.kernel[-1], self.window.strides[-1], self.window.dilations[-1]
         before, after = self.window.pads[-1]
         users: dict[int, list[tuple[Accumulator, int]]] = {}
-        for number, total in enumerate(totals):
+        for number, accumulator in enumerate(accumulators):
             for tap in range(size):
-                users.setdefault(number * stride + tap * dilation, []).append((total, tap))
+                users.setdefault(number * stride + tap * dilation, []).append((accumulator, tap))
         weights: dict[int, Expr] = {}
         for offset in sorted(users):
             under, last = first * stride + offset - k.size(before), k.size(self.under[-1].extent - 1)
@@ -113,15 +121,15 @@ class Depthwise:
             k.symbols[self.under[-1]] = greater_of(lesser_of(under, last), 0) if may_pad else under
             value = evaluate(k, launch, self.source, lanes)
             if may_pad:
-                value = select((under >= 0) & (under <= last), value, totals[0].identity)
-            for total, tap in users[offset]:
+                value = select((under >= 0) & (under <= last), value, accumulators[0].identity)
+            for accumulator, tap in users[offset]:
                 if self.weight is None:
-                    total.include(value)
+                    accumulator.include(value)
                     continue
                 if tap not in weights:
                     k.symbols[self.taps[-1]] = k.constant(tap)
                     weights[tap] = evaluate(k, launch, self.weight, lanes)
-                total.include_product(value, weights[tap])
+                accumulator.include_product(value, weights[tap])
 
     def _apply_epilogue(self, k: Kernel, launch: Launch, first: Expr, results: list[Expr], lanes: Lanes) -> None:
         def store(number: Expr | int, result: Expr) -> None:
@@ -137,3 +145,7 @@ class Depthwise:
             (kept + number * lanes.count).store(result)
         with k.loop(len(results)) as position:
             store(position, (kept + position * lanes.count).load(lanes.count))
+
+
+class Pool(Depthwise):
+    """The same kernel without weights, under the name that a profile should show."""

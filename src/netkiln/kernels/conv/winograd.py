@@ -21,7 +21,7 @@ from netkiln.kernels.core.launch import BAND, Launch
 from netkiln.kernels.core.loops import for_each_vector, share, split_index
 from netkiln.kernels.gemm.calls import apply_epilogue, listed_rows_product, strided_rows_product
 from netkiln.kernels.gemm.tile import Tile
-from netkiln.lang import Expr, Kernel, Pointer, greater_of, lesser_of
+from netkiln.lang import Expr, Kernel, Pointer, Target, greater_of, lesser_of
 
 
 @dataclass(frozen=True)
@@ -164,7 +164,7 @@ class WinogradProduct:
     column: Index
     epilogue: Formula
     tile: Tile
-    cache_bytes: int
+    target: Target
 
     @property
     def depth(self) -> Size:
@@ -185,7 +185,9 @@ class WinogradProduct:
     @cached_property
     def most_patches(self) -> int:
         """In a block. Its sums stay in the second-level cache, and its tiles are enough to repay reading weights."""
-        return max(self.cache_bytes // 4 // (FLOAT32.itemsize * self.patch_sums) // self.tile.rows, 4) * self.tile.rows
+        return (
+            max(self.target.l2_bytes // 4 // (FLOAT32.itemsize * self.patch_sums) // self.tile.rows, 4) * self.tile.rows
+        )
 
     @cached_property
     def blocks(self) -> Size:
@@ -225,10 +227,10 @@ class WinogradProduct:
         tile, point_size = self.tile, k.size(self.depth * self.tile.columns)
         weights = launch.operand(self.weights, FLOAT32) + panel * point_size * self.patches.points
         tiles = dim.ceil_div(self.patches.per_band // self.blocks, tile.rows)
-        streams = tile.prefetch_streams(tiles if isinstance(tiles, int) else 2)
+        streams = tile.prefetch_streams(k.target, tiles if isinstance(tiles, int) else 2)
         multiply = strided_rows_product(k.module, tile, self.depth, streams)
         sizes = [k.size(size) for size in (count, self.depth, self.workspace.patch_stride, self.patch_sums)]
-        pace = k.size(tile.prefetch_step(tiles, streams)), k.size(self.depth * tile.step_bytes // streams)
+        pace = k.size(tile.prefetch_step(k.target, tiles, streams)), k.size(self.depth * tile.step_bytes // streams)
         with k.loop(self.patches.points) as point:
             rows, right = self.workspace.row(k, launch, point, first), weights + point * point_size
             k.call(multiply, rows, right, sums + point * tile.columns, *sizes, (right + point_size).to(UINT8), *pace)

@@ -13,14 +13,10 @@ from netkiln.formats.abi import ALIGNMENT, Context
 from netkiln.ir import Size, Symbol, dim
 from netkiln.ir.dim import Atom, Call
 from netkiln.kernels.core.formula import Index
-from netkiln.lang import Expr, Function, Kernel, Module, Pointer, PointerTo
+from netkiln.lang import Expr, Function, Kernel, Module, Pointer, PointerTo, Target
 
 THREADS = Symbol("threads", 1, MAX_THREADS)
 BAND = Symbol("band")  # which it is, for kernels that take a picture a band at a time
-
-# Waking another thread pays only for this much work, counted in operations on one element.
-_WORK_PER_TASK = 40_000
-_TASKS_PER_THREAD = 16
 
 
 class KernelSpec(Protocol):
@@ -45,9 +41,9 @@ class KernelSpec(Protocol):
     def emit(self, k: Kernel, launch: "Launch") -> None: ...
 
 
-def task_count(kernel: KernelSpec) -> Size:
-    threads = THREADS.dim
-    per_thread = dim.minimum(kernel.work // _WORK_PER_TASK // threads, _TASKS_PER_THREAD)
+def task_count(kernel: KernelSpec, target: Target) -> Size:
+    threads, tuning = THREADS.dim, target.tuning
+    per_thread = dim.minimum(kernel.work // tuning.work_per_task // threads, tuning.tasks_per_thread)
     return dim.minimum(kernel.units, dim.maximum(per_thread * threads, 1))
 
 

@@ -1,4 +1,4 @@
-"""The tile as functions that all layers share. They leave their sums in memory, which keeps each layer's code small."""
+"""The microkernel as functions that all layers share. They leave their sums in memory, for each layer's epilogue."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,7 +10,8 @@ from netkiln.ir import Size, dim
 from netkiln.kernels.core.evaluate import Lanes, evaluate, first_lanes
 from netkiln.kernels.core.formula import Formula, Index
 from netkiln.kernels.core.launch import Launch
-from netkiln.kernels.gemm.tile import Accumulators, Prefetcher, Run, Tile
+from netkiln.kernels.gemm.accumulators import Accumulators, Prefetcher, Unrolling
+from netkiln.kernels.gemm.tile import Tile
 from netkiln.lang import Expr, Function, Kernel, Module, Parameters, Pointer, PointerTo, lesser_of
 
 _PART = 256  # a longer sum is made in parts, which keeps its rounding error small
@@ -20,33 +21,35 @@ _AHEAD: Parameters = (PointerTo(UINT8), INT64, INT64)
 class _Product:
     """One tile's sums over any number of runs."""
 
-    def __init__(self, k: Kernel, tile: Tile, rows: int, sums: Pointer, stride: Expr | int, form: tuple[Run, bool]):
-        self.k, self.totals, self.sums, self.stride = k, Accumulators(k, tile, rows), sums, stride
-        self.kind, self.in_parts = form
+    def __init__(
+        self, k: Kernel, tile: Tile, rows: int, sums: Pointer, stride: Expr | int, form: tuple[Unrolling, bool]
+    ):
+        self.k, self.accumulators, self.sums, self.stride = k, Accumulators(k, tile, rows), sums, stride
+        self.unrolling, self.in_parts = form
         self.pending = k.variable(0)
         if self.in_parts:
-            self.totals.flush(sums, stride)
+            self.accumulators.flush(sums, stride)
 
     def add_run(self, starts: list[Pointer], panel: Pointer, run: Expr, ahead: Prefetcher | None) -> None:
         k = self.k
         if not self.in_parts:
-            self.totals.add_run(starts, panel, (k.constant(0), run), self.kind, ahead)
+            self.accumulators.add_run(starts, panel, (k.constant(0), run), self.unrolling, ahead)
             return
         with k.loop(run, step=_PART) as start:
             with k.when(self.pending.value >= _PART):
                 self.flush()
                 self.pending.value = 0
             stop = lesser_of(run, start + _PART)
-            self.totals.add_run(starts, panel, (start, stop), self.kind, ahead)
+            self.accumulators.add_run(starts, panel, (start, stop), self.unrolling, ahead)
             self.pending.value += stop - start
 
     def flush(self) -> None:
-        self.totals.flush(self.sums, self.stride, adding=self.in_parts)
+        self.accumulators.flush(self.sums, self.stride, adding=self.in_parts)
 
 
-def _form(tile: Tile, taps: Size, run: Size) -> tuple[Run, bool]:
-    """The kind of run, and whether the sums need parts."""
-    return Run.of(run), is_float(tile.dtype) and dim.bounds(taps * run)[1] > 1.5 * _PART
+def _form(tile: Tile, taps: Size, run: Size) -> tuple[Unrolling, bool]:
+    """How a run is unrolled, and whether the sums need parts."""
+    return Unrolling.of(run), is_float(tile.dtype) and dim.bounds(taps * run)[1] > 1.5 * _PART
 
 
 def listed_rows_product(module: Module, tile: Tile, rows: int, taps: Size, run: Size, streams: int) -> Function:
@@ -60,11 +63,11 @@ def listed_rows_product(module: Module, tile: Tile, rows: int, taps: Size, run: 
     def write(k: Kernel, table: Pointer, panel: Pointer, sums: Pointer, taps: Expr, run: Expr, *ahead: Any) -> None:
         product, prefetcher = _Product(k, tile, rows, sums, tile.columns, form), Prefetcher(streams, *ahead)
         with k.loop(taps) as tap:
-            starts = [k.pointer(table[tap * tile.rows + row], tile.factors.left) for row in range(rows)]
-            product.add_run(starts, panel + tap * run * (tile.columns * tile.factors.group), run, prefetcher)
+            starts = [k.pointer(table[tap * tile.rows + row], tile.microkernel.left) for row in range(rows)]
+            product.add_run(starts, panel + tap * run * tile.step_size, run, prefetcher)
         product.flush()
 
-    parameters: Parameters = [*map(PointerTo, (INT64, tile.factors.right, tile.dtype)), INT64, INT64, *_AHEAD]
+    parameters: Parameters = [*map(PointerTo, (INT64, tile.microkernel.right, tile.dtype)), INT64, INT64, *_AHEAD]
     return module.function("multiply_tile", parameters, write, key=(tile, rows, form, streams))
 
 
@@ -73,18 +76,18 @@ def lone_row_product(module: Module, tile: Tile) -> Function:
     parts = min((module.target.registers - 4) // tile.vectors, 4)
 
     def write(k: Kernel, row: Pointer, panel: Pointer, sums: Pointer, run: Expr) -> None:
-        totals, length = [Accumulators(k, tile, 1) for _ in range(parts)], run // parts
+        accumulators, length = [Accumulators(k, tile, 1) for _ in range(parts)], run // parts
         with k.loop(run, length * parts) as step:
-            totals[0].add_steps([row], panel, step, 1)
-        totals[0].flush(sums, 0)
+            accumulators[0].add_steps([row], panel, step, 1)
+        accumulators[0].flush(sums, 0)
         with k.loop(length, step=_PART) as start:
             with k.loop(lesser_of(length, start + _PART), start) as step:
-                for number, part in enumerate(totals):
+                for number, part in enumerate(accumulators):
                     part.add_steps([row], panel, step + length * number, 1)
-            for part in totals:
+            for part in accumulators:
                 part.flush(sums, 0, adding=True)
 
-    parameters: Parameters = [*map(PointerTo, (tile.factors.left, tile.factors.right, tile.dtype)), INT64]
+    parameters: Parameters = [*map(PointerTo, (tile.microkernel.left, tile.microkernel.right, tile.dtype)), INT64]
     return module.function("multiply_row", parameters, write, key=tile)
 
 
@@ -113,7 +116,10 @@ def strided_rows_product(module: Module, tile: Tile, run: Size, streams: int = 0
                 done.value += count
                 tiles.value -= 1
 
-    parameters: Parameters = [*map(PointerTo, (tile.factors.left, tile.factors.right, tile.dtype)), *[INT64] * 4]
+    parameters: Parameters = [
+        *map(PointerTo, (tile.microkernel.left, tile.microkernel.right, tile.dtype)),
+        *[INT64] * 4,
+    ]
     return module.function(
         "multiply_rows", [*parameters, *(_AHEAD if streams else ())], write, key=(tile, form, streams)
     )

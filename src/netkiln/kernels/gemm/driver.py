@@ -1,6 +1,7 @@
-"""Matrix products and convolutions, as loops around the tile.
+"""The GEMM's driver: the cache blocking and the loops around the microkernel, for products and convolutions.
 
 The left operand stays where it is: each row is a list of contiguous runs, one for each tap of a convolution's window.
+That is Dukhan's "The Indirect Convolution Algorithm" (2019), and it needs no im2col copy.
 The right operand is packed into panels as wide as the tile. A unit of work is one tile's rows times a block of panels
 that stays in the second-level cache while the units that follow use it.
 """
@@ -15,14 +16,14 @@ from netkiln.kernels.core.evaluate import Lanes, all_hold, evaluate
 from netkiln.kernels.core.formula import Formula, Index, Load
 from netkiln.kernels.core.launch import Launch
 from netkiln.kernels.core.loops import Indices, count_of, nested_loops, set_indices, share, split_index
+from netkiln.kernels.gemm.accumulators import Accumulators, Prefetcher, Unrolling
 from netkiln.kernels.gemm.calls import apply_epilogue, listed_rows_product, lone_row_product
-from netkiln.kernels.gemm.tile import UNROLL, Accumulators, Prefetcher, Run, Tile
-from netkiln.lang import Expr, Kernel, Pointer, greater_of, lesser_of
+from netkiln.kernels.gemm.microkernel import UNROLL
+from netkiln.kernels.gemm.tile import Tile
+from netkiln.lang import Expr, Kernel, Pointer, Target, greater_of, lesser_of
 
-# A product this shallow, with an end this simple, gets its own copy of the tile, since a call would slow it.
-_MOST_INLINE_STEPS = 192
-_MOST_INLINE_COST = 24
-_LEAST_INLINE_TILES = 16
+_LEAST_BLOCK_TILES = 32  # in a block of rows, which repay reading the panels again
+_ADDRESS_BYTES = 8
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class MatMul:
     panels: Load  # the start of the packed matrix, by batch
     epilogue: Formula
     tile: Tile
-    cache_bytes: int
+    target: Target
 
     @property
     def depth(self) -> Size:
@@ -49,19 +50,20 @@ class MatMul:
 
     @property
     def panel_size(self) -> Size:
-        return self.depth * self.tile.columns * self.tile.factors.group
+        return self.depth * self.tile.step_size
 
     @cached_property
     def column_blocks(self) -> Size:
         """A block takes a quarter of the cache, which leaves room for the next one and for the rows."""
-        fitting = self.cache_bytes // 4 // self.panels.dtype.itemsize // dim.maximum(self.panel_size, 1)
+        fitting = self.target.l2_bytes // 4 // self.panels.dtype.itemsize // dim.maximum(self.panel_size, 1)
         return dim.ceil_div(self.panel_count, dim.maximum(fitting, 1))
 
     @cached_property
     def row_blocks(self) -> Size:
         """Rows stay in the cache across the column blocks, if enough fit to repay reading the panels again."""
-        fitting = self.cache_bytes // 2 // self.tile.factors.left_bytes // dim.maximum(self.run, 1)
-        return dim.maximum(self.row.extent // dim.maximum(fitting, 32 * self.tile.rows), 1)
+        step_bytes = self.tile.microkernel.group * self.left.dtype.itemsize
+        fitting = self.target.l2_bytes // 2 // step_bytes // dim.maximum(self.run, 1)
+        return dim.maximum(self.row.extent // dim.maximum(fitting, _LEAST_BLOCK_TILES * self.tile.rows), 1)
 
     @cached_property
     def tiles_per_block(self) -> Size:
@@ -80,14 +82,16 @@ class MatMul:
 
     @property
     def scratch_bytes(self) -> Size:
-        return count_of(self.taps) * self.tile.rows * 8
+        return count_of(self.taps) * self.tile.rows * _ADDRESS_BYTES
 
     @property
     def is_inline(self) -> bool:
-        is_large = dim.bounds(self.row.extent)[1] >= _LEAST_INLINE_TILES * self.tile.rows
-        is_shallow = isinstance(self.depth, int) and self.depth <= _MOST_INLINE_STEPS
+        """Whether the microkernel is written out here, so that the epilogue reads its registers."""
+        tuning = self.target.tuning
+        is_large = dim.bounds(self.row.extent)[1] >= tuning.least_inline_tiles * self.tile.rows
+        is_shallow = isinstance(self.depth, int) and self.depth <= tuning.most_inline_steps
         is_wide = dim.bounds(self.column.extent)[0] >= self.tile.columns
-        return is_large and is_shallow and is_wide and self.epilogue.cost <= _MOST_INLINE_COST
+        return is_large and is_shallow and is_wide and self.epilogue.cost <= tuning.most_inline_cost
 
     def emit(self, k: Kernel, launch: Launch) -> None:
         sizes = (self.row_blocks, self.column_blocks, self.tiles_per_block, self.panel_count)
@@ -97,15 +101,17 @@ class MatMul:
             batch, row_block, column_block, tile = split_index(k, unit, [count_of(self.batch), *sizes[:3]])
             set_indices(k, self.batch, batch)
             # Rows are dealt evenly, so that no tile is much shorter than the others.
-            rows = share(all_rows, all_tiles, row_block * tiles_per_block + tile)
-            _Unit(self, k, launch, *rows, *share(panel_count, column_blocks, column_block), tile).emit()
+            first_row, rows = share(all_rows, all_tiles, row_block * tiles_per_block + tile)
+            first_panel, panels = share(panel_count, column_blocks, column_block)
+            _Unit(self, k, launch, first_row, rows, first_panel=first_panel, panels=panels, turn=tile).emit()
 
     def emit_rows(self, k: Kernel, launch: Launch, start: Expr, stop: Expr) -> None:
         """Computes these rows alone, of a product without a batch whose panels stay in the cache."""
         set_indices(k, self.batch, k.constant(0))
         with k.loop(stop, start, self.tile.rows) as first:
             rows = lesser_of(stop - first, self.tile.rows)
-            _Unit(self, k, launch, first, rows, k.constant(0), k.size(self.panel_count), None).emit()
+            panels = k.size(self.panel_count)
+            _Unit(self, k, launch, first, rows, first_panel=k.constant(0), panels=panels, turn=None).emit()
 
 
 @dataclass
@@ -162,8 +168,10 @@ class _Unit:
         if self.turn is None:
             return 0, following, k.constant(0), k.constant(0)
         tiles = product.tiles_per_block
-        streams = tile.prefetch_streams(tiles if isinstance(tiles, int) else 1 if rows <= tile.rows // 2 else 3)
-        step, own = k.size(tile.prefetch_step(tiles, streams)), self.turn * self.panels + number - self.first_panel
+        likely_tiles = 1 if rows <= tile.rows // 2 else 3
+        streams = tile.prefetch_streams(k.target, tiles if isinstance(tiles, int) else likely_tiles)
+        step = k.size(tile.prefetch_step(k.target, tiles, streams))
+        own = self.turn * self.panels + number - self.first_panel
         apart = self.panels * k.size(product.depth * tile.step_bytes // streams)
         return streams, following + own * step * k.size(product.depth // UNROLL), step, apart
 
@@ -178,9 +186,9 @@ class _Unit:
         sizes = count_of(self.product.taps), self.product.run
         for count in self._row_counts():
             with k.when(self.rows.equals(count)):
-                # That function sums in another order, and in a chain the thread count decides which rows are alone.
+                # That function sums in another order, and in a fused block the threads decide which rows are alone.
                 if count == 1 and not self.product.taps and self.turn is not None:
-                    row = k.pointer(table[0], tile.factors.left)
+                    row = k.pointer(table[0], tile.microkernel.left)
                     k.call(lone_row_product(k.module, tile), row, panel, sums, k.size(self.product.run))
                 else:
                     streams, start, *pace = self._ahead(number, count)
@@ -198,23 +206,23 @@ class _Unit:
         apply_epilogue(self.launch, product.epilogue, product.tile, product.column, number, each_row)
 
     def _multiply_inline(self, stop: Expr) -> None:
-        """A whole tile times whole panels, finished straight from the registers."""
+        """A whole tile times whole panels, with the epilogue straight from the registers."""
         k, product, tile, run = self.k, self.product, self.product.tile, self.product.run
         table = self._list_rows() if product.taps else None
 
         def start_of(row: int, tap: Expr) -> Pointer:
             k.symbols[product.row] = self.first_row + row
-            return k.pointer(table[tap * tile.rows + row], tile.factors.left) if table else self._run_start()
+            return k.pointer(table[tap * tile.rows + row], tile.microkernel.left) if table else self._run_start()
 
         with k.loop(stop, self.first_panel) as number:
-            totals = Accumulators(k, tile, tile.rows)
+            accumulators = Accumulators(k, tile, tile.rows)
             ahead = Prefetcher(*self._ahead(number, tile.rows)) if product.column_blocks != 1 else None
             with k.loop(count_of(product.taps)) as tap:
                 starts = [start_of(row, tap) for row in range(tile.rows)]
-                panel = self._panel(number) + tap * k.size(run * tile.columns * tile.factors.group)
-                totals.add_run(starts, panel, (k.constant(0), k.size(run)), Run.of(run), ahead)
-            for row, sums in enumerate(totals.rows):
-                for vector, total in enumerate(sums):
+                panel = self._panel(number) + tap * k.size(run * tile.step_size)
+                accumulators.add_run(starts, panel, (k.constant(0), k.size(run)), Unrolling.of(run), ahead)
+            for row, sums in enumerate(accumulators.rows):
+                for vector, accumulator in enumerate(sums):
                     k.symbols[product.row] = self.first_row + row
                     k.symbols[product.column] = number * tile.columns + vector * tile.lanes
-                    evaluate(k, self.launch, product.epilogue, Lanes(product.column, tile.lanes), total.value)
+                    evaluate(k, self.launch, product.epilogue, Lanes(product.column, tile.lanes), accumulator.value)

@@ -1,0 +1,47 @@
+"""Describes reductions, and what needs a whole row, to their kernels."""
+
+from netkiln.compiler.fuse.views import indices_for, position_of, unflatten
+from netkiln.compiler.select.builder import StepBuilder
+from netkiln.ir import Node, dim
+from netkiln.kernels import rows
+from netkiln.kernels.core.formula import index
+from netkiln.kernels.elements import Compact
+from netkiln.kernels.reduce import Reduce
+from netkiln.ops import nn
+from netkiln.ops.reduction import CUMULATIVE, TOP_INDICES
+
+
+def reduction(step: StepBuilder, node: Node) -> Reduce:
+    (x,), axes = node.inputs, node.attrs["axes"]
+    indices = indices_for(x.shape, "i")
+    kept = tuple(each for axis, each in enumerate(indices) if axis not in axes)
+    reduced = tuple(indices[axis] for axis in axes)
+    source = step.source(x, position_of(indices))
+    epilogue = step.epilogue(tuple(0 if axis in axes else each.at for axis, each in enumerate(indices)))
+    return Reduce.plan(kept, reduced, node.attrs["combine"], x.dtype, [source, epilogue], step.target)
+
+
+def true_positions(step: StepBuilder, node: Node) -> Compact:
+    (flags,) = node.inputs
+    along, rank = index("along", flags.size), index("rank", node.output.size)
+    return Compact(along, rank, source=step.source(flags, (along.at,)), epilogue=step.epilogue((rank.at,)))
+
+
+def row_kernel(step: StepBuilder, node: Node) -> rows.RowKernel:
+    (x,), attrs = node.inputs, node.attrs
+    first = attrs["axes"][0] if "axes" in attrs else x.rank - 1
+    outer, along = indices_for(x.shape[:first], "i"), index("along", dim.product(x.shape[first:]))
+    position = (*position_of(outer), *unflatten(along.at, x.shape[first:]))
+    common = outer, along, x.dtype, step.source(x, position)
+    if node.op is TOP_INDICES:
+        rank = index("rank", attrs["count"])
+        return rows.TopIndices(*common, step.epilogue((*position[:-1], rank.at)), rank, attrs["largest"])
+    of_row = (*position_of(outer), *[0] * (x.rank - first))
+    statistics = tuple(step.statistic(value, of_row) for value in node.outputs[1:])
+    epilogue = step.epilogue(position)
+    if node.op is CUMULATIVE:
+        return rows.Cumulative(*common, epilogue, attrs["combine"])
+    if node.op is nn.softmax_over:
+        return rows.Softmax(*common, epilogue)
+    centres = node.op in (nn.standardize, nn.standardize_and_measure)
+    return (rows.Standardize if centres else rows.RmsNormalize)(*common, epilogue, attrs["epsilon"], statistics)

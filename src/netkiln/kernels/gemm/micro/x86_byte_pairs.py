@@ -1,0 +1,50 @@
+"""SSSE3, AVX2 and AVX-512 without VNNI: two uint8 by two int8 into each int16, and two of those into an int32.
+
+The 16-bit sums saturate, so this serves only weights that are known to be small enough, as netkiln's quantizer's are.
+"""
+
+import operator
+from collections.abc import Sequence
+from functools import reduce
+
+from netkiln.base.dtypes import INT8, INT16, UINT8, Array
+from netkiln.kernels.gemm.micro.x86_short_pairs import sum_of_pairs
+from netkiln.kernels.gemm.microkernel import Cpu, Factors, Microkernel
+from netkiln.lang import Expr
+from netkiln.lang.instructions import instruction
+from netkiln.ops.quantization import largest_short_sums
+
+_BY_LANES = {4: "x86.ssse3.pmadd.ub.sw.128", 8: "x86.avx2.pmadd.ub.sw", 16: "x86.avx512.pmaddubs.w.512"}
+_LARGEST_SUM = 128  # of the weights that share an int16: 255 times it still fits
+
+
+class BytePairs(Microkernel):
+    instruction = "pmaddubsw"
+    cpus = (Cpu("x86_64", 128, ("ssse3",)), Cpu("x86_64", 256, ("avx2",)), Cpu("x86_64", 512, ("avx512bw",)))
+    cost = 0.5
+    group = 4
+    spare_registers = 3
+
+    def is_exact_for(self, weights: Array | None) -> bool:
+        if weights is None:
+            return False
+        return bool(largest_short_sums(weights, self.steps_at_once).max(initial=0) <= _LARGEST_SUM)
+
+    def multiply_add(self, accumulator: Expr, steps: Sequence[Factors]) -> Expr:
+        shorts = reduce(operator.add, [instruction(_BY_LANES[accumulator.lanes], INT16, *step) for step in steps])
+        return accumulator + sum_of_pairs(shorts, shorts.k.constant(1, INT16, shorts.lanes))
+
+
+class TwoStepBytePairs(BytePairs):
+    """Smaller weights let two steps share a 16-bit sum, which spares widening each."""
+
+    cost = 0.4
+    steps_at_once = 2
+    spare_registers = 4
+
+    def is_exact_for(self, weights: Array | None) -> bool:
+        has_whole_pairs = weights is not None and weights.shape[-2] % (2 * self.group) == 0
+        return has_whole_pairs and super().is_exact_for(weights)
+
+
+VARIANTS = [TwoStepBytePairs(UINT8, INT8), BytePairs(UINT8, INT8)]

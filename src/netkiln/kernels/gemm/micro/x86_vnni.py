@@ -1,0 +1,26 @@
+"""AVX-512 VNNI and AVX-VNNI: four uint8 by four int8 into each int32 lane."""
+
+from collections.abc import Sequence
+
+from netkiln.base.dtypes import INT8, INT32, UINT8
+from netkiln.kernels.gemm.microkernel import Cpu, Factors, Microkernel
+from netkiln.lang import Expr
+from netkiln.lang.instructions import instruction
+
+
+class Vnni(Microkernel):
+    instruction = "vpdpbusd"
+    cpus = (
+        Cpu("x86_64", 512, ("avx512vnni", "avx512bw")),
+        Cpu("x86_64", 256, ("avx512vnni", "avx512vl")),
+        Cpu("x86_64", 256, ("avxvnni", "avx2")),
+    )
+    cost = 0.25
+    group = 4
+
+    def multiply_add(self, accumulator: Expr, steps: Sequence[Factors]) -> Expr:
+        ((left, right),) = steps
+        return instruction(f"x86.avx512.vpdpbusd.{32 * accumulator.lanes}", INT32, accumulator, left, right)
+
+
+VARIANTS = [Vnni(UINT8, INT8)]

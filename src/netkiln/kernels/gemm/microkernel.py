@@ -1,0 +1,133 @@
+"""A microkernel: the GEMM's inner loop, for one family of instructions and one pair of operand types.
+
+It keeps a tile of accumulators in registers, some rows by some vectors. In each step it loads the vectors from a packed
+panel of the right operand, broadcasts a value from each row of the left, and adds the outer product. See Goto and
+van de Geijn, "Anatomy of High-Performance Matrix Multiplication" (2008).
+
+This class does that in portable arithmetic. A module in `micro/` overrides what its instructions do differently.
+"""
+
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from typing import ClassVar, NamedTuple
+
+from netkiln.base.dtypes import FLOAT32, INT32, Array, DType, is_float
+from netkiln.ir import Value, dim
+from netkiln.lang import Expr, Pointer, Target, Variable, multiply_add
+from netkiln.lang.casts import cast
+from netkiln.lang.instructions import reinterpret
+from netkiln.ops.movement import move_axis, pad_axis, reshape
+
+UNROLL = 4  # the most steps that `add_steps` is given at once
+
+
+class Cpu(NamedTuple):
+    """A kind of CPU that has a microkernel's instructions. The features have LLVM's names."""
+
+    architecture: str
+    vector_bits: int
+    features: tuple[str, ...] = ()
+
+    def describes(self, target: Target) -> bool:
+        has_vectors = (self.architecture, self.vector_bits) == (target.architecture, target.vector_bits)
+        return has_vectors and all(name in target.features for name in self.features)
+
+
+class Factors(NamedTuple):
+    """What one step multiplies for one accumulator."""
+
+    left: Expr  # a row's values, broadcast
+    right: Expr  # a vector of the panel
+
+
+@dataclass(frozen=True, repr=False)
+class Microkernel:
+    left: DType
+    right: DType  # if it is narrower than the left, it is widened as it is loaded
+
+    instruction: ClassVar[str] = "multiply-add"  # as assembly spells it
+    cpus: ClassVar[tuple[Cpu, ...]] = ()  # any one of them; none stands for every CPU
+    cost: ClassVar[float] = 1.0  # of one product, where that of a float32 multiply-add is 1
+
+    group: ClassVar[int] = 1  # short numbers come this many to a step. They fill 32 bits, and are summed in 32 bits
+    steps_at_once: ClassVar[int] = 1  # how many `multiply_add` is given
+    spare_registers: ClassVar[int] = 1  # for the broadcast, and for what `multiply_add` computes on its way
+    registers_per_row: ClassVar[int] = 0  # beside its accumulators
+
+    def __repr__(self) -> str:
+        return f"{self.instruction}({self.left}, {self.right})"
+
+    @property
+    def accumulator(self) -> DType:
+        if self.group == 1:
+            return self.left
+        return FLOAT32 if is_float(self.left) else INT32
+
+    def runs_on(self, target: Target) -> bool:
+        return not self.cpus or any(cpu.describes(target) for cpu in self.cpus)
+
+    def is_exact_for(self, weights: Array | None) -> bool:
+        """Of weights that fit the type `right`, as (..., depth, columns), or of any such if they are not known."""
+        return True
+
+    def most_rows(self, target: Target, vectors: int) -> int:
+        """Of a tile that is `vectors` wide and stays in registers."""
+        free = target.registers - vectors * self.steps_at_once - self.spare_registers
+        return free // (vectors + self.registers_per_row)
+
+    def pack(self, matrices: Value, width: int) -> Value:
+        """(..., depth, columns) as (..., panels, steps, `width` columns of `group` values each).
+
+        These are ordinary nodes, so packing folds for constant weights and fuses into the producer of any others.
+        """
+        *batch, depth, columns = matrices.shape
+        panels, steps = dim.ceil_div(columns, width), depth // self.group
+        padded = pad_axis(matrices, -1, 0, panels * width - columns)
+        if self.group == 1:
+            return move_axis(reshape(padded, [*batch, steps, panels, width]), -2, -3)
+        split = move_axis(reshape(padded, [*batch, steps, self.group, panels, width]), -2, -4)
+        return reshape(move_axis(split, -2, -1), [*batch, panels, steps, width * self.group])
+
+    def add_steps(
+        self, tile: list[list[Variable]], rows: list[Pointer], panel: Pointer, first: Expr, count: int
+    ) -> None:
+        """Emits the inner loop's body: `count` steps from `first` on. `tile` has each row's accumulators."""
+        vectors, lanes = len(tile[0]), panel.k.target.lanes(self.accumulator)
+        broadcast = self.broadcaster(rows, first, count)
+
+        def load(step: int, vector: int) -> Expr:
+            start = ((first + step) * (vectors * lanes) + vector * lanes) * self.group
+            weights = (panel + start).load(lanes * self.group)
+            return cast(weights, self.left) if self.right.itemsize < self.left.itemsize else weights
+
+        for start in range(0, count, self.steps_at_once):
+            steps = range(start, min(start + self.steps_at_once, count))
+            right = [[load(step, vector) for step in steps] for vector in range(vectors)]
+            for row, accumulators in enumerate(tile):
+                left = [broadcast(row, step) for step in steps]
+                for weights, accumulator in zip(right, accumulators, strict=True):
+                    accumulator.value = self.multiply_add(accumulator.value, list(map(Factors, left, weights)))
+
+    def broadcaster(self, rows: list[Pointer], first: Expr, count: int) -> Callable[[int, int], Expr]:
+        """A function of a row and of a step after `first`, which gives that step's values in every lane."""
+
+        def broadcast(row: int, step: int) -> Expr:
+            values = (rows[row] + (first + step) * self.group).load(self.group)
+            if self.group == 1:
+                return values
+            return reinterpret(reinterpret(values, INT32).splat(first.k.target.lanes(INT32)), self.left)
+
+        return broadcast
+
+    def multiply_add(self, accumulator: Expr, steps: Sequence[Factors]) -> Expr:
+        """Adds to each lane the products of its own `group` values, in each step."""
+        for left, right in steps:
+            if self.group == 1:
+                accumulator = multiply_add(left, right, accumulator)
+                continue
+            products = cast(left, self.accumulator) * cast(right, self.accumulator)
+            parts = [products.shuffle(range(first, products.lanes, self.group)) for first in range(self.group)]
+            accumulator = reduce(operator.add, parts, accumulator)
+        return accumulator

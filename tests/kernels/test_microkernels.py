@@ -1,0 +1,122 @@
+"""The one suite that every microkernel runs, on each kind of CPU that it names."""
+
+import re
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import netkiln as nk
+from netkiln import ops
+from netkiln.base import dtypes
+from netkiln.base.features import host_features
+from netkiln.compiler import Build
+from netkiln.compiler.lower import conv, packing
+from netkiln.kernels.gemm import micro
+from netkiln.lang.target import NAMED
+from netkiln.lang.targets import host, resolve
+from netkiln.ops.quantization import centred
+from netkiln.ops.reference import evaluate
+from tests.support import assert_close, emulated, graph_of
+
+BASES = {
+    ("x86_64", 128): "x86-64-v2",
+    ("x86_64", 256): "x86-64-v3",
+    ("x86_64", 512): "x86-64-v4",
+    ("aarch64", 128): "aarch64",
+    ("arm", 128): "armv7",
+}
+SPECIFIC = [(each, cpu) for each in micro.MICROKERNELS for cpu in each.cpus]
+
+
+def name_of(thing):
+    return f"{type(thing).__name__}-{thing}" if hasattr(thing, "group") else "-".join(map(str, [*thing[:2], *thing[2]]))
+
+
+def target_for(cpu):
+    base = NAMED[BASES[cpu.architecture, cpu.vector_bits]]
+    if cpu.architecture == "arm" and cpu.features:
+        return resolve("armv7 -mcpu=cortex-a55")  # the instructions need ARMv8
+    return replace(base, features=tuple(dict.fromkeys([*base.features, *cpu.features])))
+
+
+@pytest.fixture
+def force(monkeypatch):
+    def choose(microkernel):
+        for module in (packing, conv):
+            monkeypatch.setattr(module, "choose_microkernel", lambda *_: microkernel)
+
+    return choose
+
+
+def hardest(shape, dtype, bound=None):
+    """Integers are mostly the ends of their range. Floats are whole, so that no type rounds them."""
+    low, high = (-100, 100) if dtypes.is_float(dtype) else dtypes.finite_range(dtype)
+    low, high = (int(low), int(high)) if bound is None else (max(int(low), -bound), min(int(high), bound))
+    rng, kind = np.random.default_rng(shape), np.int64 if dtypes.is_float(dtype) else dtype
+    ends = np.array([low, high], kind)[rng.integers(0, 2, shape)]
+    return np.where(rng.random(shape) < 0.7, ends, rng.integers(low, high, shape, kind))
+
+
+def operands_for(microkernel):
+    """Functions that make a left and a right operand from a name or a shape, and the type of the left's arrays."""
+    is_quantized = microkernel.group > 1 and not dtypes.is_float(microkernel.left)
+    stored = dtypes.UINT8 if is_quantized else microkernel.accumulator
+
+    def left(name, shape):
+        x = ops.placeholder(name, shape, stored)
+        return centred(x, ops.constant(3, stored)) if is_quantized else x
+
+    def right(shape):
+        candidates = (hardest(shape, microkernel.right, bound) for bound in (None, 64, 32))
+        return ops.constant(next(filter(microkernel.is_exact_for, candidates)), microkernel.accumulator)
+
+    return left, right, stored
+
+
+def products(microkernel):
+    """Any number of rows, a deep sum, a ragged panel, an inlined tile, and taps in the padding."""
+    left, right, stored = operands_for(microkernel)
+    odd = 0 if microkernel.steps_at_once > 1 else 3
+    graph = graph_of(
+        left("deep", ["n", 520 + odd]) @ right((520 + odd, 21)),
+        left("tall", [131, 56]) @ right((56, 70)),
+        ops.conv(left("picture", [1, 16, 5, 6]), ops.transpose(right((3, 2, 16, 9)), [3, 2, 0, 1]), pads=[(1, 1)] * 2),
+    )
+    shapes = [{"deep": (n, 520 + odd), "tall": (131, 56), "picture": (1, 16, 5, 6)} for n in (0, 1, 2, 5, 23)]
+    return graph, [{name: hardest(shape, stored).astype(stored) for name, shape in each.items()} for each in shapes]
+
+
+def assert_right(model, graph, feeds):
+    for feed in feeds:
+        assert_close(model.run(feed), evaluate(graph, feed), tolerance=1e-7)
+
+
+@pytest.mark.parametrize("microkernel", micro.MICROKERNELS, ids=name_of)
+def test_the_layout_gives_exact_sums_in_portable_arithmetic(microkernel, force):
+    force(emulated(microkernel))
+    graph, feeds = products(microkernel)
+    assert_right(nk.compile(graph), graph, feeds)
+
+
+@pytest.mark.parametrize(("microkernel", "cpu"), SPECIFIC, ids=name_of)
+def test_the_instructions_are_emitted_and_give_exact_sums_where_they_can_run(microkernel, cpu, force):
+    target = target_for(cpu)
+    assert microkernel.runs_on(target)
+    force(microkernel)
+    graph, feeds = products(microkernel)
+    assert len(re.findall(microkernel.instruction, str(Build(graph, target).emitted))) >= 32
+    if cpu.architecture != host().architecture and cpu.architecture != "x86_64":
+        with nk.connect(f"qemu://{BASES[cpu.architecture, cpu.vector_bits]}") as board:
+            assert_right(board.load(nk.compile(graph, target=target)), graph, feeds)
+    elif cpu.architecture == host().architecture and set(target.features) <= host_features():
+        assert_right(nk.compile(graph, target=target), graph, feeds)
+
+
+@pytest.mark.parametrize(("microkernel", "cpu"), SPECIFIC, ids=name_of)
+def test_a_microkernel_is_chosen_where_it_is_the_cheapest(microkernel, cpu):
+    def has_its_types(other):
+        return (other.left, other.right) == (microkernel.left, microkernel.right) and other.cost >= microkernel.cost
+
+    assert micro.cheapest(target_for(cpu), has_its_types) == microkernel
+    assert not microkernel.runs_on(NAMED["riscv64"])
