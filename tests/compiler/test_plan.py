@@ -121,7 +121,7 @@ from netkiln.compiler import Build
 from netkiln.lang.target import NAMED
 x = ops.placeholder("x", ["n", 64, 28, 28])
 y = ops.conv(x, ops.constant(np.random.default_rng(0).standard_normal((64, 64, 3, 3), "f")))
-print(Build(nk.Graph([x], {"y": ops.softmax(y)}), NAMED["aarch64"]).planned)
+print(Build(nk.Graph([x], {"y": ops.softmax(y, 1)}), NAMED["aarch64"]).planned)
 assert "llvmlite.binding" not in sys.modules and "libllvmlite" not in open("/proc/self/maps").read()
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)

@@ -68,8 +68,8 @@ def operands_for(microkernel):
         return centred(x, ops.constant(3, stored)) if is_quantized else x
 
     def right(shape):
-        candidates = (hardest(shape, microkernel.right, bound) for bound in (None, 64, 32))
-        return ops.constant(next(filter(microkernel.is_exact_for, candidates)), microkernel.accumulator)
+        arrays = (hardest(shape, microkernel.right, bound).astype(microkernel.accumulator) for bound in (None, 64, 32))
+        return ops.constant(next(filter(microkernel.is_exact_for, arrays)))
 
     return left, right, stored
 

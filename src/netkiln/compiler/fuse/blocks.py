@@ -25,9 +25,9 @@ def find_blocks(fused: Fused, target: Target) -> Iterator[Block]:
         channels, source = window.output.shape[-1], _sole_source(fused, window)
         first = last = None
         # A row of either GEMM must be one pixel.
-        if source is not None and source.node in gemms and _leaves_cache(source, window.inputs[0].shape, target):
+        if source is not None and source.node in gemms and _can_pass(fused, source, window.inputs[0].shape, target):
             first = source.node if gemms[source.node].output.shape[-1] == channels else None
-        if (reader := readers.get(node.output)) and _leaves_cache(node.output, window.output.shape, target):
+        if (reader := readers.get(node.output)) and _can_pass(fused, node.output, window.output.shape, target):
             last = reader if gemms[reader].inputs[0].shape[-1] == channels else None
         if last:
             del gemms[last]  # it cannot also start the next block
@@ -52,12 +52,10 @@ def slides_along_channels(fused: Fused, window: Node, target: Target) -> bool:
 
 
 def _plain_anchor(fused: Fused, result: Node) -> Node | None:
-    """The anchor of a group that stores its results in the anchor's own order, and looks up no index."""
+    """The anchor of a group that stores a whole value, and looks up no index."""
     if result not in fused.groups or result.op is CONCAT or result.outputs[0].size == 0:
         return None
     (group,) = fused.groups[result]
-    if group.anchor is None or any(move.op is not RESHAPE for move in group.moves):
-        return None
     return None if group.has_gather else group.anchor
 
 
@@ -89,6 +87,9 @@ def _sole_source(fused: Fused, reader: Node) -> Value | None:
     return None
 
 
-def _leaves_cache(stored: Value, picture: Shape, target: Target) -> bool:
+def _can_pass(fused: Fused, stored: Value, picture: Shape, target: Target) -> bool:
+    """Whether a kernel makes `stored` as that picture, line by line, and it is too large for the cache."""
+    (group,) = fused.groups[stored.node]
+    is_in_order = stored.size == dim.product(picture) and all(move.op is RESHAPE for move in group.moves)
     elements = dim.guess(dim.product(picture[1:]), target.tuning.typical_side)
-    return stored.size == dim.product(picture) and elements * stored.dtype.itemsize > target.l2_bytes
+    return is_in_order and elements * stored.dtype.itemsize > target.l2_bytes
