@@ -14,7 +14,7 @@ UNEQUAL = {"past": floats(2, 5), "new": floats(2, 3)}
 def test_sizes_that_the_graph_does_not_tie_may_differ(tmp_path):
     nk.compile(JOIN).save(tmp_path / "join.kiln")
     model = nk.load(tmp_path / "join.kiln")
-    assert [each.shape for each in model.inputs] == [("batch", "n"), ("batch", "n_2")]
+    assert [each.shape for each in model.inputs] == [("batch", "n"), ("batch", "n")]
     assert_same(list(model.run(UNEQUAL).values()), run_onnxruntime(JOIN, UNEQUAL))
     with pytest.raises(nk.Error, match="'batch' is 2 in input 'past', but 1 in input 'new'"):
         model.run({**UNEQUAL, "new": floats(1, 3)})
@@ -44,19 +44,19 @@ BRANCH = "b () => (s) { s = Add(a, b) }"
     ("inputs", "nodes", "names"),
     [
         ("float[n] a, float[n] b", "y = Add(a, b)", "n n"),
-        ("float[n] a, float[n] b, float[n] c", "s = Mul(b, c)  y = Concat<axis = 0>(a, s)", "n n_2 n_2"),
-        ("float[n] a, float[n] b, float[n_2] c", "y = Concat<axis = 0>(a, b, c)", "n n_3 n_2"),
-        ("float[n, n] a", "y = Relu(a)", "n n_2"),
+        ("float[n] a, float[n] b, float[n] c", "s = Mul(b, c)  y = Concat<axis = 0>(a, s)", "n n~2 n~2"),
+        ("float[n] a, float[n] b, float[n] c", "y = Concat<axis = 0>(a, b, c)", "n n~2 n~3"),
+        ("float[n, n] a", "y = Relu(a)", "n n~2"),
         ("float[n, n] a", "y = MatMul(a, a)", "n n"),
         ("float[m, n] a, float[m, n] b", "s = Shape(b)  y = Reshape(a, s)", "m n m n"),
         ("float[n] a, float[n] b, bool c", f"y = If<then_branch = {BRANCH}, else_branch = {BRANCH}>(c)", "n n"),
-        ("float[n] a, float[n] b, float[all] mask", "s = Concat<axis = 0>(a, b)  y = Mul(s, mask)", "n n_2 all"),
+        ("float[n] a, float[n] b, float[all] mask", "s = Concat<axis = 0>(a, b)  y = Mul(s, mask)", "n n~2 all"),
         (
             "float[n] key, float[n] value, float[n] new",
             "k = Concat<axis = 0>(key, new)  v = Concat<axis = 0>(value, new)  y = MatMul(k, v)",
-            "n n n_2",
+            "n n n~2",
         ),
-        ("float[n] a, float[n] b", f"{ZERO}  s = Shape(b)  part = Slice(a, zero, s)  y = Add(part, b)", "n n_2"),
+        ("float[n] a, float[n] b", f"{ZERO}  s = Shape(b)  part = Slice(a, zero, s)  y = Add(part, b)", "n n~2"),
         (
             "float[past] first, float[past] second, float[n] new",
             f"""{ZERO}  mask = Concat<axis = 0>(first, new)  k = Concat<axis = 0>(second, new)

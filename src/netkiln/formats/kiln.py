@@ -10,6 +10,7 @@ weights    in the target's byte order, after zeros up to a multiple of 4096 byte
 
 import json
 import os
+import re
 import struct
 import zlib
 from dataclasses import dataclass
@@ -32,6 +33,22 @@ VERSION = 1
 _START = struct.Struct("<8sII")
 _LENGTHS = struct.Struct("<4Q")
 _PAGE = 4096
+
+
+class SizeName(str):
+    """A size as its model names it. Sizes of one name that need not be equal have symbols of their own: n, n~2."""
+
+    symbol: str
+
+
+def size_name(symbol: str) -> str:
+    name = SizeName(re.sub(r"~\d+", "", symbol))
+    name.symbol = symbol
+    return symbol if name == symbol else name
+
+
+def symbol_of(size: int | str) -> int | str:
+    return size.symbol if isinstance(size, SizeName) else size
 
 
 class TensorInfo(NamedTuple):
@@ -128,7 +145,10 @@ def _private_copy(file: BinaryIO) -> memoryview:
 def _encode(manifest: Manifest) -> bytes:
     fields = dict(vars(manifest))
     for key in ("inputs", "outputs"):
-        fields[key] = [{**tensor._asdict(), "dtype": tensor.dtype.name} for tensor in fields[key]]
+        fields[key] = [
+            {**tensor._asdict(), "dtype": tensor.dtype.name, "shape": list(map(symbol_of, tensor.shape))}
+            for tensor in fields[key]
+        ]
     fields["kernels"] = [kernel._asdict() for kernel in manifest.kernels]
     return json.dumps(fields, separators=(",", ":")).encode()
 
@@ -163,6 +183,7 @@ def _tensor(entry: dict[str, Any]) -> TensorInfo:
         raise ValueError(f"the shape of {name!r} is impossible")
     if (dtype := field(entry, "dtype", str)) not in dtypes.NAMES:
         raise ValueError(f"{name!r} has the unknown type {dtype!r}")
+    shape = tuple(size_name(size) if isinstance(size, str) else size for size in shape)
     return TensorInfo(name, dtypes.as_dtype(dtype), shape, field(entry, "optional", bool))
 
 

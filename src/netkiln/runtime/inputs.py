@@ -8,7 +8,7 @@ import numpy as np
 
 from netkiln.base.dtypes import Array
 from netkiln.base.errors import InputError
-from netkiln.formats.kiln import Manifest, TensorInfo
+from netkiln.formats.kiln import Manifest, TensorInfo, symbol_of
 from netkiln.ir.types import fill_message, format_shape
 
 
@@ -54,7 +54,7 @@ def as_native(declared: TensorInfo, given: Any) -> Array:
 
 
 def check_shapes(declared: Sequence[TensorInfo], shapes: Sequence[tuple[int, ...] | None]) -> None:
-    seen: dict[str, tuple[int, str]] = {}
+    seen: dict[int | str, tuple[int, str]] = {}
     for (name, _, expected, _), shape in zip(declared, shapes, strict=True):
         if shape is None:
             continue
@@ -63,7 +63,7 @@ def check_shapes(declared: Sequence[TensorInfo], shapes: Sequence[tuple[int, ...
             raise InputError(problem + _hint(shape, expected))
         for size, symbol in zip(shape, expected, strict=True):
             if isinstance(symbol, str):
-                first, source = seen.setdefault(symbol, (size, name))
+                first, source = seen.setdefault(symbol_of(symbol), (size, name))
                 if first != size:
                     raise InputError(f"'{symbol}' is {first} in input '{source}', but {size} in input '{name}'")
 

@@ -6,7 +6,7 @@ from netkiln.base.dtypes import Array
 from netkiln.base.pages import fresh_pages
 from netkiln.compiler.plan.program import Checks, Plan
 from netkiln.compiler.select.steps import Step
-from netkiln.formats.kiln import KernelInfo, Manifest, TensorInfo
+from netkiln.formats.kiln import KernelInfo, Manifest, TensorInfo, size_name
 from netkiln.ir import Value
 
 
@@ -35,7 +35,7 @@ def weights_of(plan: Plan) -> Array:
 
 
 def _describe(name: str, value: Value, optional: bool = False) -> TensorInfo:
-    shape = tuple(size if isinstance(size, int) else str(size) for size in value.shape)
+    shape = tuple(size if isinstance(size, int) else size_name(str(size)) for size in value.shape)
     return TensorInfo(name, value.dtype, shape, optional)
 
 

@@ -31,11 +31,11 @@ def build_with_needed_ties(build: Callable[[Shapes], Graph], shapes: Shapes, bin
         return build(shapes)
 
     def named(groups: Mapping[tuple[str, int, str], Hashable]) -> Shapes:
-        """The first group of each name keeps it, and the others are numbered."""
+        """The first group of each name keeps it, and the others are numbered, as `kiln.size_name` expects."""
         renamed, names = {name: list(shape) for name, shape in shapes.items()}, dict[Hashable, str]()
         for (name, axis, size), group in groups.items():
             if group not in names:
-                numbered = (f"{size}_{n}" for n in itertools.count(2) if f"{size}_{n}" not in uses)
+                numbered = (f"{size}~{n}" for n in itertools.count(2) if f"{size}~{n}" not in uses)
                 names[group] = next(each for each in itertools.chain([size], numbered) if each not in names.values())
             renamed[name][axis] = names[group]
         return renamed
