@@ -55,6 +55,25 @@ def test_what_is_sent_for_an_array(array, expected):
     assert received.as_numpy().tolist() == expected
 
 
+@pytest.mark.parametrize("kind", [bytes, bytearray, np.bytes_])
+def test_bytes_serve_wherever_text_does(kind, capsys):
+    word = kind("é".encode())
+    request = api.InferenceRequest(request_id=word, requested_output_names=[word])
+    assert (request.request_id(), request.requested_output_names()) == ("é", {"é"})
+    assert api.Tensor(word, np.ones(1)).name() == api.Tensor.from_dlpack(word, np.ones(1)).name() == "é"
+    assert api.TritonError(word).message() == "é"
+    family = api.MetricFamily(kind(b"n"), word, api.MetricFamily.GAUGE)
+    assert (family.name, family.description) == ("n", "é")
+    api.Logger.log_warn(word)
+    assert capsys.readouterr().err == "warning: é\n"
+
+
+def test_numbers_and_layouts_are_those_of_tritons_bindings():
+    assert (int(api.TritonError.NOT_FOUND), int(api.Logger.VERBOSE)) == (2, 3)
+    assert api.InferenceRequest(timeout=np.array([5]), flags=np.uint8(1)).timeout() == 5
+    assert api.Tensor("x", np.ones((2, 3)).T).as_numpy().flags.c_contiguous
+
+
 def test_messages_survive_being_cut_anywhere():
     messages = [(), ("a", b"\0" * 9), (1,)]
     data = b"".join(map(wire.encode, messages))

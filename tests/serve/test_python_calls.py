@@ -25,7 +25,7 @@ async def test_either_way_gives_the_same_answers_and_statistics(pair, is_direct)
         "call('b', 'request.request_id() + request.parameters()', request_id='r', parameters={'k': 1})": 'r{"k":1}',
         """len(call('b', '" " * 3_000_000 #' + ' ' * 3_000_000))""": "3000000",
         "call('b', '1 / 0')": "INTERNAL: model 'b' failed: ZeroDivisionError",
-        """call('b', '[pb_utils.InferenceResponse([pb_utils.Tensor("y", np.ones(1))])]')""": "INTERNAL: output 'y'",
+        "call(b'b', 'request.request_id()', request_id=np.bytes_(b'q'), model_version=np.array([1]))": "q",
         "read(pb_utils.InferenceRequest(model_name='b', inputs=[text(1)]).exec())": "INVALID_ARG: model 'b' has no",
         "call('b', 'threading.Timer(0.01, request.get_response_sender().send, [reply(5), FINAL]).start()')": "5",
         "call('b', '1', model_version=np.int64(2))": "NOT_FOUND",
@@ -36,9 +36,9 @@ async def test_either_way_gives_the_same_answers_and_statistics(pair, is_direct)
             assert (await run(core, "a", code)).startswith(start)
         seen_by_the_core = core.catalog.find("b").statistics.success.count
         statistics = core.catalog.find("b").statistics.current()
-    assert seen_by_the_core == (0 if is_direct else 3)
-    assert (statistics.success.count, statistics.inference_count, statistics.execution_count) == (3, 3, 5)
-    assert statistics.failures == {"BACKEND": 2, "OTHER": 1}
+    assert seen_by_the_core == (0 if is_direct else 4)
+    assert (statistics.success.count, statistics.inference_count, statistics.execution_count) == (4, 4, 5)
+    assert statistics.failures == {"BACKEND": 1, "OTHER": 1}
 
 
 @in_event_loop
@@ -66,6 +66,8 @@ async def test_a_stream_can_be_read_and_abandoned(pair):
         assert (
             await run(core, "a", f"str([*map(read, to('b', {finite!r}).exec(decoupled=True))])") == "['1', '2', None]"
         )
+        twice = f"stream = to('b', {finite!r}).exec(decoupled=True)\nstr([*map(read, stream), *map(read, stream)])"
+        assert await run(core, "a", twice) == str(["1", "2", None] * 2)
         assert await run(core, "a", f"read(next(to('b', {endless!r}).exec(decoupled=True)))") == "1"
         await until(lambda: not core.catalog.find("b").is_busy)
         assert "call it with decoupled=True" in await run(core, "a", "call('b', '1')")
@@ -133,6 +135,9 @@ async def test_a_model_loads_calls_and_unloads_another(pair):
         assert await run(core, "a", "self.first + str(pb_utils.is_model_ready('b'))") == "1True"
         unloaded = "pb_utils.unload_model('b')\ncall('b', '1')[:9] + str(pb_utils.is_model_ready('b'))"
         assert await run(core, "a", unloaded) == "NOT_FOUNDFalse"
+        files = "{'file:1/model.py': open(path('b/1/model.py'), 'rb').read()}"
+        upload = f"pb_utils.load_model(b'sent', b'{{}}', {files})\nstr(pb_utils.is_model_ready(b'sent', b'1'))"
+        assert await run(core, "a", upload) == "True"
         assert "TritonModelException: failed to load 'c'" in await run(core, "a", "pb_utils.load_model('c')")
 
 

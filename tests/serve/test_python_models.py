@@ -92,8 +92,7 @@ async def test_a_mistake_fails_only_its_own_request(tmp_path):
         "[reply(1), reply(2)]": "returned 2 responses to 1 requests",
         "[text(1)]": "gave Tensor in place of an InferenceResponse",
         "[pb_utils.InferenceResponse([np.ones(1)])]": "ndarray in place of a Tensor",
-        "[pb_utils.InferenceResponse([text(1), text(2)])]": "two tensors named 'y'",
-        "[pb_utils.InferenceResponse([pb_utils.Tensor('y', np.ones(1))])]": "has datatype FP64",
+        "[pb_utils.InferenceResponse([text('first'), text(2)])]": "first",
         "E = pb_utils.TritonError\n[pb_utils.InferenceResponse(error=E('no', E.NOT_FOUND))]": "NOT_FOUND: no",
         "raise asyncio.CancelledError\n1": "CancelledError",
         "request.get_response_sender()\nNone": "dropped the request without a final response",
@@ -104,6 +103,24 @@ async def test_a_mistake_fails_only_its_own_request(tmp_path):
         answers = await asyncio.gather(*(run(core, "m", code) for code in cases))
     for answer, words in zip(answers, cases.values(), strict=True):
         assert words in answer
+
+
+@pytest.mark.parametrize("caller", ["m", "direct"])
+@in_event_loop
+async def test_a_contradicting_output_passes_with_one_warning_and_an_unasked_one_is_dropped(tmp_path, caplog, caller):
+    write(tmp_path, "m")
+    if caller == "direct":
+        write(tmp_path, caller, "def execute(self, requests): return [to('m', run(self, requests[0])).exec()]")
+    async with serving(tmp_path) as core:
+        for size in (2, 3):
+            code = f"[pb_utils.InferenceResponse([pb_utils.Tensor(name, np.ones(({size}, 2))) for name in 'zy'])]"
+            outputs = (await infer(core, request_for(caller, code if caller == "m" else repr(code)))).outputs
+            assert list(outputs) == ["y"]
+            np.testing.assert_array_equal(outputs["y"], np.ones((size, 2)), strict=True)
+        await until(lambda: "of model 'm'" in caplog.text)
+    assert [line for line in caplog.messages if "'m'" in line] == [
+        "output 'y' of model 'm' has datatype FP64, but its configuration says BYTES; it is sent as it is"
+    ]
 
 
 @in_event_loop

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from enum import Enum
+from enum import IntEnum
 from typing import TypeAlias
 
 import numpy as np
@@ -16,8 +16,8 @@ from netkiln.base.errors import Error
 Parameters: TypeAlias = dict[str, bool | int | float | str]
 
 
-class Status(Enum):
-    """Named as Triton's error codes are."""
+class Status(IntEnum):
+    """Named and numbered as Triton's error codes are."""
 
     UNKNOWN = 0
     INTERNAL = 1

@@ -16,6 +16,8 @@ from netkiln.serve.sequences import SequenceScheduler
 from netkiln.serve.signature import Signature
 from netkiln.serve.statistics import Statistics
 
+log = logging.getLogger("netkiln.serve")
+
 _POLL_SECONDS = 0.01
 
 
@@ -44,6 +46,7 @@ class ServedModel:
         self.keeps: object = None  # what must live as long as this does, such as a folder of uploaded files
         self.on_retire: list[Callable[[], None]] = []  # called at the moment it stops taking new requests
         self.deadline = math.inf  # for its requests, once it has been unloaded
+        self._warned_of: set[str] = set()
         self._version_text = str(version)
         self._open: dict[Request, Callable[[Response], None]] = {}
         self._order = _InOrder() if config.dynamic_batching.preserve_ordering else None
@@ -77,17 +80,19 @@ class ServedModel:
         if respond is None:
             return  # it was given up on when the model stopped
         if response.error is None and not response.is_empty:
-            try:
-                response.outputs = self.signature.release(request, response.outputs)
-            except ServeError as error:
-                response = Response(error=error, final=response.final)
+            response.outputs = self.signature.release(request, response.outputs, self.warn_of_output)
         if response.final:
             request.respond = _ignore  # it refers to the request, whose inputs would wait for the garbage collector
             self._count(request, arrived, response.error)
         try:
             respond(response)
         except Exception:  # the rest of the batch still needs its answers
-            logging.getLogger("netkiln.serve").exception("a response from model '%s' was lost", self.name)
+            log.exception("a response from model '%s' was lost", self.name)
+
+    def warn_of_output(self, name: str, contradiction: str) -> None:
+        if name not in self._warned_of:
+            self._warned_of.add(name)
+            log.warning("%s; it is sent as it is", contradiction)
 
     def _count(self, request: Request, arrived: int, error: ServeError | None) -> None:
         statistics = self.statistics

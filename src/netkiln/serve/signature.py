@@ -1,10 +1,11 @@
 """A model's inputs and outputs, and the checks of requests and responses against them. It can be pickled."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
 
 from netkiln.base.dtypes import Array, DType
-from netkiln.serve.messages import Request, ServeError, Status, datatype_of
+from netkiln.serve.messages import Request, ServeError, datatype_of
 
 
 @dataclass(frozen=True)
@@ -59,21 +60,24 @@ class Signature:
                 raise ServeError(f"model '{self.model}' has no output '{name}'; it has {', '.join(self.outputs)}")
         request.outputs = request.outputs or tuple(self.outputs)
 
-    def release(self, request: Request, outputs: dict[str, Array]) -> dict[str, Array]:
-        """Checks what the model gave, and returns the outputs that were asked for, as clients see them."""
-        for name, array in outputs.items():
-            port = self.outputs.get(name)
-            if port is None:
-                problem = f"model '{self.model}' gave an output '{name}' that its configuration does not have"
-                raise ServeError(problem, Status.INTERNAL)
+    def release(
+        self, request: Request, outputs: dict[str, Array], warn: Callable[[str, str], None]
+    ) -> dict[str, Array]:
+        """The outputs that were asked for, as clients see them.
+
+        One that contradicts the configuration passes, as in Triton. `warn` is given its name and the contradiction.
+        """
+        released = {}
+        for name in request.outputs:
+            if (array := outputs.get(name)) is None:
+                continue
+            port = self.outputs[name]
             shape = port.shape if port.reshape is None else port.reshape
-            if array.dtype != port.dtype or not _fits(array.shape, shape):
-                raise ServeError(self._misfit("output", name, array, port, shape), Status.INTERNAL)
-            if port.reshape is not None:
-                outputs = {**outputs, name: _recast(array, port.reshape, port.shape)}
-        if tuple(outputs) == request.outputs:
-            return outputs
-        return {name: outputs[name] for name in request.outputs if name in outputs}
+            fits = _fits(array.shape, shape)
+            if array.dtype != port.dtype or not fits:
+                warn(name, self._misfit("output", name, array, port, shape))
+            released[name] = _recast(array, shape, port.shape) if fits and port.reshape is not None else array
+        return released
 
     def _check_names(self, request: Request) -> None:
         if unknown := request.inputs.keys() - self.inputs.keys():

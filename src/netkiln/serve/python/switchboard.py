@@ -57,6 +57,8 @@ class Switchboard:
                 case wire.UPDATE_METRIC:
                     identity, action, amount = arguments
                     self._core.custom_metrics.find(*identity).update(action, amount)
+                case wire.WARN:
+                    self._reception.warn_of_output(*arguments)
                 case wire.LOAD:
                     self._start(key, self._core.control.load(*arguments))
                 case wire.UNLOAD:

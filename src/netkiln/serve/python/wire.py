@@ -37,7 +37,8 @@ LOAD = "load"
 UNLOAD = "unload"
 IS_READY = "is ready"
 READ_METRIC = "read metric"
-UPDATE_METRIC = "update metric"  # not answered, nor is CANCEL
+UPDATE_METRIC = "update metric"  # not answered, nor are CANCEL and WARN
+WARN = "warn"  # of an output in a direct call that contradicts the configuration
 
 SEQUENCE_START, SEQUENCE_END = 1, 2  # a request's flags
 READ_SIZE = 1 << 16  # below the size at which malloc maps fresh pages for each read
@@ -88,7 +89,7 @@ def receive_one(connection: socket.socket) -> Message | None:
 
 
 def as_bytes(element: object) -> bytes:
-    return bytes(element) if isinstance(element, bytes | bytearray) else str(element).encode()
+    return bytes(element) if isinstance(element, bytes | bytearray | memoryview) else str(element).encode()
 
 
 def pack_array(array: Array) -> PackedArray:

@@ -20,6 +20,8 @@ from netkiln.serve.python.direct.serving import Peers
 from netkiln.serve.python.execution import Executor, ServerRoute, describe
 from netkiln.serve.python.flags import BATCHES_STARTED, Flags
 
+_BINDINGS_NAME = "c_python_backend_utils"  # where Triton defines the classes, and some models import them from
+
 
 def import_model(file: Path, source: bytes) -> Any:
     """The version's folder is a package, and is on the path too, so both ways to import a neighbour work."""
@@ -93,7 +95,7 @@ def main() -> None:
     del sys.argv[1:]  # a model may parse them
     threading.Thread(target=end_with_server, args=(lifeline,), daemon=True).start()
     signal.signal(signal.SIGINT, lambda *_: None)
-    sys.modules[API_NAME] = api
+    sys.modules[API_NAME] = sys.modules[_BINDINGS_NAME] = api
     try:
         run(
             Channel(work), Channel(calls), inherited_socket(callees_door), inherited_socket(callers_door), Flags(shared)

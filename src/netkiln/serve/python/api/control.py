@@ -2,6 +2,7 @@
 
 from netkiln.serve.messages import Parameters
 from netkiln.serve.python import caller, wire
+from netkiln.serve.python.api.arguments import as_str
 from netkiln.serve.python.api.errors import TritonModelException
 
 
@@ -18,16 +19,18 @@ def ask(kind: str, *arguments: object) -> Parameters:
     return answer or {}
 
 
-def load_model(model_name: str, config: str = "", files: dict[str, bytes] | None = None) -> None:
-    ask(wire.LOAD, str(model_name), config or None, files or None)
+def load_model(model_name: str | bytes, config: str | bytes = "", files: dict[str, bytes] | None = None) -> None:
+    """`files` has each file's contents under `file:VERSION/NAME`."""
+    contents = {as_str(name).removeprefix("file:"): wire.as_bytes(data) for name, data in (files or {}).items()}
+    ask(wire.LOAD, as_str(model_name), as_str(config) if config else None, contents or None)
 
 
-def unload_model(model_name: str, unload_dependents: bool = False) -> None:
-    ask(wire.UNLOAD, str(model_name), bool(unload_dependents))
+def unload_model(model_name: str | bytes, unload_dependents: bool = False) -> None:
+    ask(wire.UNLOAD, as_str(model_name), bool(unload_dependents))
 
 
-def is_model_ready(model_name: str, model_version: str = "") -> bool:
-    return bool(ask(wire.IS_READY, str(model_name), str(model_version))["ready"])
+def is_model_ready(model_name: str | bytes, model_version: str | bytes = "") -> bool:
+    return bool(ask(wire.IS_READY, as_str(model_name), as_str(model_version))["ready"])
 
 
 def get_model_dir() -> str:

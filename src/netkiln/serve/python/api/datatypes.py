@@ -30,7 +30,10 @@ def triton_to_numpy_type(data_type: int) -> Any:
 
 
 def numpy_to_triton_type(data_type: Any) -> int | None:
-    dtype = np.dtype(data_type)
+    try:
+        dtype = np.dtype(data_type)
+    except TypeError:
+        return None
     if dtype.kind in "OSU":
         return NUMBERS["BYTES"]
     return next((number for datatype, number in NUMBERS.items() if dtype_of(datatype) == dtype), None)

@@ -1,6 +1,7 @@
 """The exception that a model raises, and the error that a response carries."""
 
 from netkiln.serve.messages import Status
+from netkiln.serve.python.api.arguments import as_str
 
 
 class TritonModelException(Exception):
@@ -18,8 +19,8 @@ class TritonError:
     ALREADY_EXISTS = Status.ALREADY_EXISTS
     CANCELLED = Status.CANCELLED
 
-    def __init__(self, message: str, code: Status = Status.INTERNAL) -> None:
-        self._message, self._code = str(message), Status(code)
+    def __init__(self, message: str | bytes, code: Status = Status.INTERNAL) -> None:
+        self._message, self._code = as_str(message), Status(code)
 
     def message(self) -> str:
         return self._message

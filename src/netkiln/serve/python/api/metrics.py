@@ -8,20 +8,22 @@ from collections.abc import Mapping, Sequence
 
 from netkiln.serve.custom_metrics import Series
 from netkiln.serve.python import caller, wire
+from netkiln.serve.python.api.arguments import as_str
 from netkiln.serve.python.api.control import ask
 from netkiln.serve.python.api.errors import TritonModelException
 
 
-def _checked_name(name: str) -> str:
+def _checked_name(name: str | bytes) -> str:
+    name = as_str(name)
     if not re.fullmatch(r"[a-zA-Z_:][a-zA-Z0-9_:]*", name):
         raise TritonModelException(f"Prometheus takes letters, digits and underscores in a name, not {name!r}")
-    return str(name)
+    return name
 
 
 class Metric:
     def __init__(self, family: MetricFamily, labels: Mapping[str, object], bounds: tuple[float, ...]) -> None:
         self._kind = family.kind
-        pairs = tuple(sorted((_checked_name(name), str(value)) for name, value in labels.items()))
+        pairs = tuple(sorted((_checked_name(name), as_str(value)) for name, value in labels.items()))
         self._identity = family.name, family.description, family.kind, pairs, bounds
         self._local = Series(bounds)  # stands in for the server's in a unit test
         self._read()  # publishes it, or finds that the name is taken
@@ -57,10 +59,10 @@ class Metric:
 class MetricFamily:
     COUNTER, GAUGE, HISTOGRAM = "counter", "gauge", "histogram"
 
-    def __init__(self, name: str, description: str, kind: str) -> None:
+    def __init__(self, name: str | bytes, description: str | bytes, kind: str) -> None:
         if kind not in (self.COUNTER, self.GAUGE, self.HISTOGRAM):
             raise TritonModelException(f"a metric is a MetricFamily.COUNTER, GAUGE or HISTOGRAM, not {kind!r}")
-        self.name, self.description, self.kind = _checked_name(name), str(description), kind
+        self.name, self.description, self.kind = _checked_name(name), as_str(description), kind
 
     def Metric(self, labels: Mapping[str, object] | None = None, buckets: Sequence[float] | None = None) -> Metric:
         if (buckets is not None) != (self.kind == self.HISTOGRAM):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
@@ -10,6 +9,7 @@ from typing import Any
 
 from netkiln.serve.messages import Parameters
 from netkiln.serve.python import wire
+from netkiln.serve.python.api.arguments import as_int, as_str
 from netkiln.serve.python.api.control import server
 from netkiln.serve.python.api.errors import TritonModelException
 from netkiln.serve.python.api.parameters import as_text, checked
@@ -39,21 +39,27 @@ class InferenceTrace:
 
 
 class ResponseIterator:
-    """A decoupled model's responses, as they come. The last may have no tensors."""
+    """A decoupled model's responses, as they come. The last may have no tensors. A second loop gives them again."""
 
     def __init__(self, caller: Caller, key: int) -> None:
         self._caller, self._key = caller, key
-        self._is_finished = False
+        self._responses: list[InferenceResponse] = []
+        self._position, self._is_finished = 0, False
 
     def __iter__(self) -> ResponseIterator:
+        if self._is_finished and self._position == len(self._responses):
+            self._position = 0
         return self
 
     def __next__(self) -> InferenceResponse:
-        if self._is_finished:
+        if not self._is_finished:
+            reply = self._caller.wait(self._key)
+            self._is_finished = reply[-1]
+            self._responses.append(InferenceResponse.unpack(reply))
+        if self._position == len(self._responses):
             raise StopIteration
-        reply = self._caller.wait(self._key)
-        self._is_finished = reply[-1]
-        return InferenceResponse.unpack(reply)
+        self._position += 1
+        return self._responses[self._position - 1]
 
     def wait_for_first(self) -> ResponseIterator:
         self._caller.wait_until_answered(self._key)
@@ -71,11 +77,11 @@ class InferenceRequest:
 
     def __init__(
         self,
-        request_id: str = "",
+        request_id: str | bytes = "",
         correlation_id: int | str = 0,
         inputs: Iterable[Tensor] = (),
-        requested_output_names: Iterable[str] = (),
-        model_name: str = "",
+        requested_output_names: Iterable[str | bytes] = (),
+        model_name: str | bytes = "",
         model_version: int = -1,
         flags: int = 0,
         timeout: int = 0,
@@ -83,9 +89,12 @@ class InferenceRequest:
         trace: InferenceTrace | None = None,
         parameters: Parameters | str | None = None,
     ) -> None:
-        self._id, self._correlation_id, self._flags, self._timeout = request_id, correlation_id, flags, timeout
-        self._inputs, self._outputs = list(inputs), tuple(requested_output_names)
-        self._model, self._version = model_name, model_version
+        self._id, self._flags, self._timeout = as_str(request_id), as_int(flags), as_int(timeout)
+        is_named = isinstance(correlation_id, str | bytes)
+        self._correlation_id: int | str = as_str(correlation_id) if is_named else as_int(correlation_id)
+        self._inputs, self._outputs = list(inputs), tuple(map(as_str, requested_output_names))
+        self._model = as_str(model_name)
+        self._version = as_str(model_version) if isinstance(model_version, str | bytes) else as_int(model_version)
         self._parameters = checked(parameters) if parameters else {}
 
     @staticmethod
@@ -112,7 +121,7 @@ class InferenceRequest:
         return self._flags
 
     def set_flags(self, flags: int) -> None:
-        self._flags = flags
+        self._flags = as_int(flags)
 
     def timeout(self) -> int:
         return self._timeout
@@ -153,21 +162,19 @@ class InferenceRequest:
         wait: Callable[[], Any] = responses.wait_for_first if decoupled else partial(next, responses)
         return loop.run_in_executor(None, wait)
 
-    # These convert what they were given, since a NumPy scalar would be marshalled as its bytes.
-
     def _pack(self, caller: Caller) -> tuple[tuple[str, str], wire.Message]:
-        target = str(self._model), "" if self._version == -1 else str(self._version)
-        callers, outputs = task_callers.get(caller.callers), tuple(map(str, self._outputs))
-        return target, (callers, str(self._id), pack_tensors(self._inputs), outputs, self._parameters)
+        target = self._model, "" if self._version == -1 else str(self._version)
+        callers = task_callers.get(caller.callers)
+        return target, (callers, self._id, pack_tensors(self._inputs), self._outputs, self._parameters)
 
     def _start(self, caller: Caller, target: tuple[str, str], content: wire.Message, is_stream: bool) -> int:
-        sequence = self._correlation_id
-        sequence = str(sequence) if isinstance(sequence, str) else operator.index(sequence)
-        return caller.start(wire.INFER, (*target, is_stream, *content, sequence, int(self._flags), int(self._timeout)))
+        return caller.start(
+            wire.INFER, (*target, is_stream, *content, self._correlation_id, self._flags, self._timeout)
+        )
 
 
 def get_input_tensor_by_name(inference_request: InferenceRequest, name: str) -> Tensor | None:
-    for tensor in inference_request._inputs:
-        if tensor._name == name:
+    for tensor in inference_request.inputs():
+        if tensor.name() == name:
             return tensor
     return None

@@ -90,7 +90,7 @@ class InferenceResponseSender:
 
 
 def get_output_tensor_by_name(inference_response: InferenceResponse, name: str) -> Tensor | None:
-    for tensor in inference_response._tensors:
-        if tensor._name == name:
+    for tensor in inference_response.output_tensors():
+        if tensor.name() == name:
             return tensor
     return None

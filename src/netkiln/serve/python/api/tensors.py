@@ -11,6 +11,7 @@ from netkiln.serve.memory import ALWAYS_FITS
 from netkiln.serve.messages import dtype_of
 from netkiln.serve.python import wire
 from netkiln.serve.python.api import dlpack
+from netkiln.serve.python.api.arguments import as_str
 from netkiln.serve.python.api.datatypes import NUMBERS, numpy_to_triton_type
 from netkiln.serve.python.api.errors import TritonModelException
 
@@ -21,25 +22,26 @@ _new, _ndarray = object.__new__, np.ndarray  # CPython cannot cache NumPy's attr
 
 
 def _sendable(name: str, array: Array) -> Array:
-    array = array.astype(array.dtype.newbyteorder("="), copy=False) if not array.dtype.isnative else array
+    array = array.astype(array.dtype if array.dtype.isnative else array.dtype.newbyteorder("="), order="C", copy=False)
     if numpy_to_triton_type(array.dtype) is None:
         raise TritonModelException(f"tensor '{name}' has dtype {array.dtype}, for which the protocol has no datatype")
     return array
 
 
 class Tensor:
-    def __init__(self, name: str, array: Array) -> None:
+    def __init__(self, name: str | bytes, array: Array) -> None:
+        self._name = name if type(name) is str else as_str(name)
         if type(array) is not _ndarray:
             if not isinstance(array, np.ndarray | np.generic):
-                raise TritonModelException(f"tensor '{name}' needs a NumPy array, not {type(array).__name__}")
+                raise TritonModelException(f"tensor '{self._name}' needs a NumPy array, not {type(array).__name__}")
             array = np.asarray(array)
         if not name:
             raise TritonModelException("a tensor needs a name")
-        self._name = name if type(name) is str else str(name)
-        self._array = array if array.dtype in _DATATYPES else _sendable(name, array)
+        self._array = array if array.dtype in _DATATYPES and array.flags.c_contiguous else _sendable(self._name, array)
 
     @staticmethod
-    def from_dlpack(name: str, source: Any) -> Tensor:
+    def from_dlpack(name: str | bytes, source: Any) -> Tensor:
+        name = as_str(name)
         try:
             return Tensor(name, dlpack.to_array(source))
         except (BufferError, RuntimeError, ValueError) as error:
@@ -81,7 +83,7 @@ def pack_tensors(tensors: list[Tensor]) -> wire.PackedArrays:
         if not isinstance(tensor, Tensor):
             raise TritonModelException(f"there is {type(tensor).__name__} in place of a Tensor")
         if tensor._name in packed:
-            raise TritonModelException(f"there are two tensors named '{tensor._name}'")
+            continue  # Triton sends both, and its clients read the first
         array = tensor._array
         datatype = array.nbytes < ALWAYS_FITS and _DATATYPES.get(array.dtype)
         packed[tensor._name] = (datatype, array.shape, array.tobytes()) if datatype else wire.pack_array(array)

@@ -45,6 +45,10 @@ class Reception:
             socket.send_fds(callers_door, [b"."], [callers_end.fileno()])
         return True
 
+    def warn_of_output(self, name: str, contradiction: str) -> None:
+        if self._model:
+            self._model.warn_of_output(name, contradiction)
+
     def close(self) -> None:
         """The process has ended."""
         self.is_open = False

@@ -10,6 +10,7 @@ from contextlib import suppress
 
 from netkiln.serve.messages import Request, ServeError
 from netkiln.serve.python import flags, wire
+from netkiln.serve.python.api.control import server
 from netkiln.serve.python.channel import Channel, receive_socket
 from netkiln.serve.python.execution import Executor
 from netkiln.serve.signature import Signature
@@ -27,6 +28,10 @@ def _is_laid_out_like(arrays: wire.PackedArrays, layout: _Layout) -> bool:
 
 def _layout(arrays: wire.PackedArrays) -> _Layout:
     return {name: packed[:2] for name, packed in arrays.items()}
+
+
+def _warn(output: str, contradiction: str) -> None:
+    server().tell(wire.WARN, (output, contradiction))
 
 
 class Peer:
@@ -53,7 +58,7 @@ class Peer:
             except ServeError:
                 self._send(_GO_THROUGH_SERVER)
                 return None
-            request.inputs = {}
+            request.inputs, self._response_layout = {}, {}
             self._admitted, self._asked_outputs, self._request_layout = request, outputs, _layout(inputs)
         self.is_owed_reply, self._started_ns = True, time.time_ns()
         self._numbers[flags.DIRECT_STARTED] += 1
@@ -62,10 +67,7 @@ class Peer:
     def reply(self, replies: list[wire.Reply], batch_ns: int | None = None) -> None:
         for _, outputs, error, parameters, _ in replies:
             if outputs is not None:
-                try:
-                    outputs = self._release(outputs)
-                except ServeError as misfit:
-                    outputs, error = None, (misfit.message, misfit.status.value)
+                outputs = self._release(outputs)
             numbers, now = self._numbers, time.time_ns()
             place = flags.tally_place(self._admitted.batch_size, error is not None)
             numbers[place + 1] += max(now - self._started_ns, 0)
@@ -89,7 +91,7 @@ class Peer:
 
     def _release(self, outputs: wire.PackedArrays) -> wire.PackedArrays:
         if not _is_laid_out_like(outputs, self._response_layout):
-            self._signature.release(self._admitted, wire.unpack_arrays(outputs))
+            self._signature.release(self._admitted, wire.unpack_arrays(outputs), _warn)
             self._response_layout = _layout(outputs)
         released = {}
         for name in self._admitted.outputs:
