@@ -100,8 +100,8 @@ def children_of(pid: int) -> list[int]:
 
 
 class Soak:
-    def __init__(self, server: Server, requests: int) -> None:
-        self.server, self.requests = server, requests
+    def __init__(self, server: Server, repository: Path, requests: int) -> None:
+        self.server, self.repository, self.requests = server, repository, requests
         self.counts: Counter[str] = Counter()
         self.faults: Counter[str] = Counter()
         self.memory: list[tuple[float, float]] = []  # the server's, and its largest model process's
@@ -148,6 +148,7 @@ class Soak:
 
     async def _reload(self, client: Client) -> None:
         model = MODELS[self.counts["reloads"] % len(MODELS)]
+        (self.repository / model / "changed").write_text(str(self.counts["reloads"]))  # or loading would do nothing
         status, body = await client.post(f"/v2/repository/models/{model}/load")
         self.counts["reloads"] += 1
         if status != 200:
@@ -181,7 +182,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         write_repository(Path(folder))
         with running([*NETKILN, "--model-control-mode=explicit", "--load-model=*"], Path(folder)) as server:
-            soak, began = Soak(server, options.requests), time.perf_counter()
+            soak, began = Soak(server, Path(folder), options.requests), time.perf_counter()
             uvloop.run(soak.run())
     print(f"{options.requests:,} requests in {time.perf_counter() - began:.0f} s")
     for what, count in soak.counts.items():

@@ -6,13 +6,13 @@ import json
 import logging
 
 import numpy as np
-import onnx
 import pytest
 
 import netkiln as nk
 from netkiln.serve.config import as_json
 from netkiln.serve.core import Core, Options
 from netkiln.serve.messages import Request, ServeError, Status
+from netkiln.serve.scheduling import count_to_run
 from tests.frontends.onnx_models import parse
 from tests.serve.python_models import infer
 
@@ -30,18 +30,6 @@ def in_event_loop(test):
         asyncio.run(asyncio.wait_for(test(*arguments, **keywords), 120))
 
     return run
-
-
-@pytest.fixture
-def add(tmp_path):
-    def add_model(name, text=None, config=None, version=1):
-        (tmp_path / name / str(version)).mkdir(parents=True, exist_ok=True)
-        if text:
-            onnx.save(parse(text), tmp_path / name / str(version) / "model.onnx")
-        if config is not None:
-            (tmp_path / name / "config.pbtxt").write_bytes(config if isinstance(config, bytes) else config.encode())
-
-    return add_model
 
 
 async def started(folder, **options):
@@ -151,7 +139,8 @@ async def test_batches_join_alike_requests_and_a_bad_one_fails_alone(tmp_path, a
 
 @in_event_loop
 async def test_a_queue_has_priorities_a_bound_timeouts_and_cancellation(tmp_path, add):
-    policy = "priority_levels: 2 default_priority_level: 2 default_queue_policy { max_queue_size: 4 }"
+    queue = "max_queue_size: 4 allow_timeout_override: true default_timeout_microseconds: 600000000"
+    policy = f"priority_levels: 2 default_priority_level: 2 default_queue_policy {{ {queue} }}"
     add("model", SCALE.format(2), f"max_batch_size: 1 dynamic_batching {{ {policy} }}")
     core, answers = await started(tmp_path), []
     model, held = core.catalog.find("model"), []
@@ -176,6 +165,60 @@ async def test_a_queue_has_priorities_a_bound_timeouts_and_cancellation(tmp_path
         *[(name, None) for name in ("running", "urgent", "usual", "third", "fourth")],
     ]
     assert model.statistics.pending == 0
+
+
+@pytest.mark.parametrize("policy", [None, "default_timeout_microseconds: 600000000", "allow_timeout_override: true"])
+@in_event_loop
+async def test_a_requests_timeout_can_only_shorten_a_default_that_allows_it(tmp_path, add, policy):
+    batching = f"dynamic_batching {{ default_queue_policy {{ {policy} }} }}" if policy else ""
+    add("model", SCALE.format(2), f"max_batch_size: 1 {batching}")
+    core = await started(tmp_path)
+    model = core.catalog.find("model")
+    model.scheduler.loads[0] += 100  # as if it were busy
+    waiting = asyncio.ensure_future(call(core, "model", [[1]], timeout_microseconds=1))
+    await asyncio.sleep(0.02)
+    model.scheduler.loads[0] -= 100
+    model.scheduler.dispatch()
+    assert await waiting == [[2]]
+    await core.stop()
+
+
+@pytest.mark.parametrize(
+    ("sizes", "is_closed", "is_overdue", "count"),
+    [
+        ([1], False, False, 0),
+        ([1], True, False, 1),
+        ([1, 1, 1], False, False, 2),
+        ([1, 1, 1], False, True, 3),
+        ([1, 1, 2, 1], False, False, 3),
+        ([3, 2], False, False, 1),
+        ([6], False, False, 1),
+    ],
+)
+def test_a_batch_has_a_preferred_size_until_its_delay_is_over(sizes, is_closed, is_overdue, count):
+    assert count_to_run(sizes, [2, 4], is_closed, is_overdue) == count
+
+
+@pytest.mark.parametrize(
+    ("strategy", "batches"),
+    [
+        ("oldest { max_candidate_sequences: 8 max_queue_delay_microseconds: 600000000 }", {4: 1}),
+        (
+            "oldest { max_candidate_sequences: 8 max_queue_delay_microseconds: 600000000 preferred_batch_size: 2 }",
+            {2: 2},
+        ),
+        ("oldest { max_candidate_sequences: 1 max_queue_delay_microseconds: 1000 }", {1: 4}),
+        ("direct { max_queue_delay_microseconds: 600000000 minimum_slot_utilization: 0.5 }", {2: 2}),
+    ],
+)
+@in_event_loop
+async def test_sequences_wait_to_share_a_batch(tmp_path, add, strategy, batches):
+    add("model", SCALE.format(2), f"max_batch_size: 4 sequence_batching {{ {strategy} }}")
+    core = await started(tmp_path)
+    calls = (call(core, "model", [[n]], sequence_id=n, sequence_start=True, sequence_end=True) for n in (1, 2, 3, 4))
+    assert await asyncio.gather(*calls) == [[[2]], [[4]], [[6]], [[8]]]
+    assert {size: each.count for size, each in core.catalog.find("model").statistics.batches.items()} == batches
+    await core.stop()
 
 
 @pytest.mark.parametrize("strategy", ["direct {}", "oldest { max_candidate_sequences: 3 }"])

@@ -75,6 +75,8 @@ async def test_a_stream_can_be_read_and_abandoned(pair):
 
 @in_event_loop
 async def test_a_call_times_out_in_the_queue(pair):
+    policy = "default_queue_policy { allow_timeout_override: true default_timeout_microseconds: 600000000 }"
+    write(pair, "b", config=CONFIG + f"dynamic_batching {{ {policy} }}")
     async with serving(pair) as core:
         busy = asyncio.create_task(run(core, "b", "mark('busy')\nwait_for('go')\n1"))
         assert "timeout expired" in await run(core, "a", "wait_for('busy')\ncall('b', '1', timeout=1000)")
@@ -88,6 +90,19 @@ async def test_a_cycle_is_an_error(pair):
         assert "cycle: a -> b -> a" in await run(core, "a", """call('b', "call('a', '1')")""")
         assert "cycle: a -> a" in await run(core, "a", "call('a', '1')")
         assert await run(core, "a", "call('b', '1')") == "1"
+
+
+@in_event_loop
+async def test_a_model_may_call_itself_while_it_has_an_instance_to_spare(tmp_path):
+    write(tmp_path, "a", config=CONFIG + "instance_group [{ count: 2 }, { passive: true }]")
+    async with serving(tmp_path) as core:
+        assert await run(core, "a", """call('a', 'self.args["model_instance_name"]')""") == "a_0_1"
+        assert "cycle: a -> a -> a" in await run(core, "a", """call('a', "call('a', '1')")""")
+        meet = "mark('{}')\nwait_for('{}')\ncall('a', '1')"
+        answers = await asyncio.gather(run(core, "a", meet.format("x", "y")), run(core, "a", meet.format("y", "x")))
+    answered, refused = sorted(answers)
+    assert answered == "1"
+    assert refused.startswith("UNAVAILABLE: models call each other in a cycle")
 
 
 @in_event_loop
@@ -109,6 +124,7 @@ async def test_a_direct_call_fails_only_if_it_was_running_when_the_callee_died(p
         assert "did not answer" in await run(core, "a", "call('b', 'os._exit(1)')")
         await until(lambda: core.catalog.find("b").statistics.fail.count == 1 and core.is_ready)
         assert await run(core, "a", "call('b', '1')") == "1"
+        write(pair, "a", "is_new = True")
         await core.control.load("a")  # which asks for a socket at once
         assert await run(core, "a", "call('b', '1')") == "1"
         await run(core, "b", "os._exit(1)")
@@ -123,9 +139,11 @@ async def test_a_reload_finishes_a_direct_call_and_takes_the_next(pair):
         slow = "mark('busy')\nwait_for('go')\nos.getpid()"
         calls = asyncio.gather(run(core, "a", f"call('b', {slow!r})"), run(core, "a", "call('b', 'os.getpid()')"))
         await until((pair / "busy").exists)
+        write(pair, "b", "is_new = True")
         await core.control.load("b")
         (pair / "go").touch()
-        assert await calls == [old, await run(core, "b", "os.getpid()")]
+        new = await run(core, "b", "os.getpid()")
+        assert await calls == [old, new] != [old, old]
 
 
 @in_event_loop

@@ -34,7 +34,7 @@ async def test_what_a_model_is_given(tmp_path, capfd):
         assert json.loads(arguments.pop("model_config")) == as_json(core.catalog.find("m").config)
         assert arguments == {
             "model_instance_kind": "CPU",
-            "model_instance_name": "m_0_0",
+            "model_instance_name": "m_0",
             "model_instance_device_id": "0",
             "model_repository": str(tmp_path / "m"),
             "model_version": "1",
@@ -119,7 +119,7 @@ async def test_a_contradicting_output_passes_with_one_warning_and_an_unasked_one
             np.testing.assert_array_equal(outputs["y"], np.ones((size, 2)), strict=True)
         await until(lambda: "of model 'm'" in caplog.text)
     assert [line for line in caplog.messages if "'m'" in line] == [
-        "output 'y' of model 'm' has datatype FP64, but its configuration says BYTES; it is sent as it is"
+        "output 'y' of model 'm' has datatype FP64, but its configuration says BYTES; it is sent all the same"
     ]
 
 
@@ -172,6 +172,20 @@ async def test_instances_run_at_the_same_time(tmp_path):
         meet = "mark('{}')\nwait_for('{}')\nself.args['model_instance_name']"
         names = await asyncio.gather(run(core, "m", meet.format("a", "b")), run(core, "m", meet.format("b", "a")))
     assert sorted(names) == ["m_0_0", "m_0_1"]
+
+
+@in_event_loop
+async def test_a_passive_instance_loads_and_gets_no_requests(tmp_path):
+    marks = "def initialize(self, args): self.args = args; mark(args['model_instance_name'])"
+    write(tmp_path, "m", marks, CONFIG + 'instance_group [{ name: "idle" passive: true }, { name: "busy" }]')
+    write(tmp_path, "none", config=CONFIG + "instance_group { passive: true }")
+    async with serving(tmp_path) as core:
+        names = await asyncio.gather(*(run(core, "m", "self.args['model_instance_name']") for _ in range(3)))
+        assert core.is_ready
+        with pytest.raises(ServeError, match="only passive instances"):
+            await run(core, "none", "1")
+    assert set(names) == {"busy_0"}
+    assert (tmp_path / "idle_0").exists()
 
 
 @in_event_loop

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
+from netkiln.serve.completion import complete
 from netkiln.serve.messages import Request
 from netkiln.serve.signature import Signature
 from netkiln.serve.statistics import Statistics
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
 
 
 class Instance(Protocol):
-    """One copy of a model, which runs one batch at a time."""
+    """One copy of a model, which runs one batch at a time. One that makes calls has a `label`: see `waits`."""
 
     @property
     def depth(self) -> int:
@@ -46,9 +47,15 @@ class Setup:
     folder: Path  # the model's, which has the version's in it
     file: Path
     config: Any  # Triton's ModelConfig, as written. The back end may add to it, and must then call `complete`
-    complete: Callable[[], Signature]  # checks the configuration and fills in its defaults, instance groups included
     statistics: Statistics
     wake: Callable[[], None]  # to be called when an instance goes down or comes back
+    signature: Signature | None = None  # a back end may refine it after `complete`
+    may_join: bool = True  # whether `dynamic_batching` joins requests
+
+    def complete(self) -> Signature:
+        """Checks the configuration and fills in its defaults, instance groups included."""
+        self.signature = self.signature or complete(self.config)
+        return self.signature
 
     @property
     def instance_count(self) -> int:

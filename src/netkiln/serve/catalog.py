@@ -64,8 +64,8 @@ class Catalog:
         return [each for each in entries if each.get("state") == "READY" or not ready_only]
 
     def install(self, name: str, versions: dict[int, ServedModel]) -> None:
-        """New requests go to `versions` from now on. The old ones finish what they have accepted."""
-        old = list(self.serving.pop(name, {}).values())
+        """New requests go to `versions` from now on. The old ones that are not among them finish what they have."""
+        old = [each for each in self.serving.pop(name, {}).values() if each not in versions.values()]
         if self.is_closing:
             old, versions = [*old, *versions.values()], {}
         self.failed_at_start.discard(name)

@@ -1,6 +1,5 @@
 """Checks a model's configuration, and fills in Triton's defaults."""
 
-import logging
 import math
 from typing import Any
 
@@ -14,8 +13,6 @@ from netkiln.serve.signature import Port, Signature
 _GROUP = model_config_pb2.ModelInstanceGroup
 _MOST_INSTANCES = 256
 _IDLE_MICROSECONDS = 1_000_000
-
-log = logging.getLogger("netkiln.serve")
 
 
 class ConfigError(ModelError):
@@ -44,7 +41,8 @@ def complete(config: Any) -> Signature:
     if config.WhichOneof("scheduling_choice") == "ensemble_scheduling":
         config.model_transaction_policy.SetInParent()
     else:
-        _complete_execution(config)
+        fill_defaults(config)
+        _check_batching(config)
     return Signature(config.name, config.max_batch_size, _ports(config, "input"), _ports(config, "output"))
 
 
@@ -64,35 +62,38 @@ def _ports(config: Any, role: str) -> dict[str, Port]:
     return ports
 
 
-def _complete_execution(config: Any) -> None:
-    ignored = [name for name in ("cc_model_filenames", "model_warmup") if getattr(config, name)]
-    ignored += [name for name in ("response_cache", "model_repository_agents") if config.HasField(name)]
-    ignored += [name for name in ("cuda", "execution_accelerators") if config.optimization.HasField(name)]
+def fill_defaults(config: Any) -> None:
+    """For any model but an ensemble."""
     groups = config.instance_group
-    if any(group.kind == _GROUP.KIND_GPU or group.gpus for group in groups):
-        ignored.insert(0, "GPU instances (they run on the CPU)")
-    if ignored:
-        log.warning("model '%s': ignoring %s", config.name, ", ".join(ignored))
     if not groups:
-        groups.add()
+        groups.add(name=config.name)
     for number, group in enumerate(groups):
         if not 0 <= group.count <= _MOST_INSTANCES:
             raise ConfigError(f"an instance group's count must be from 1 to {_MOST_INSTANCES}", "count")
-        group.name, group.kind, group.count = group.name or f"{config.name}_{number}", _GROUP.KIND_CPU, group.count or 1
+        group.name, group.count = group.name or f"{config.name}_{number}", group.count or 1
+        if group.kind != _GROUP.KIND_MODEL:
+            group.kind = _GROUP.KIND_CPU
         del group.gpus[:]
-    for pinned in (config.optimization.input_pinned_memory, config.optimization.output_pinned_memory):
-        pinned.enable = True
-
-    if config.HasField("dynamic_batching"):
-        batching = config.dynamic_batching
-        if any(not 1 <= size <= config.max_batch_size for size in batching.preferred_batch_size):
-            raise ConfigError("a preferred_batch_size is not from 1 to max_batch_size", "preferred_batch_size")
-        if not batching.preferred_batch_size and config.max_batch_size:
-            batching.preferred_batch_size.append(config.max_batch_size)
-        if batching.priority_levels and not 1 <= batching.default_priority_level <= batching.priority_levels:
-            raise ConfigError("default_priority_level is not from 1 to priority_levels", "priority_level")
+    for name in ("input_pinned_memory", "output_pinned_memory"):
+        if not config.optimization.HasField(name):
+            getattr(config.optimization, name).enable = True
+    for parent, name in ((config, "dynamic_batching"), (config.sequence_batching, "oldest")):
+        preferred = getattr(parent, name).preferred_batch_size
+        if parent.HasField(name) and not preferred and config.max_batch_size > 0:
+            preferred.append(config.max_batch_size)
     if config.HasField("sequence_batching"):
         sequences = config.sequence_batching
         sequences.max_sequence_idle_microseconds = sequences.max_sequence_idle_microseconds or _IDLE_MICROSECONDS
-        if not sequences.WhichOneof("strategy_choice"):
-            sequences.direct.SetInParent()
+
+
+def passive_flags(config: Any) -> list[bool]:
+    """For each instance, whether it is loaded only, and gets no requests."""
+    return [group.passive for group in config.instance_group for _ in range(group.count)]
+
+
+def _check_batching(config: Any) -> None:
+    batching = config.dynamic_batching
+    if any(not 1 <= size <= config.max_batch_size for size in batching.preferred_batch_size):
+        raise ConfigError("a preferred_batch_size is not from 1 to max_batch_size", "preferred_batch_size")
+    if batching.priority_levels and not 1 <= batching.default_priority_level <= batching.priority_levels:
+        raise ConfigError("default_priority_level is not from 1 to priority_levels", "priority_level")

@@ -28,6 +28,8 @@ class Control:
     def __init__(self, core: Core) -> None:
         self._core, self._catalog, self._options = core, core.catalog, core.options
         self._fingerprints: dict[str, object] = {}
+        self._overrides: dict[str, str | None] = {}  # the configurations that serving models were sent with
+        self._asked_for: set[str] = set()  # and not loaded only as a step
         self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._poller: asyncio.Task[None] | None = None
 
@@ -47,14 +49,14 @@ class Control:
             self._poller.cancel()
 
     async def load(self, name: str, config_json: str | None = None, files: Mapping[str, bytes] | None = None) -> None:
-        """Loads or reloads. If that fails, what was serving goes on."""
+        """Loads, or reloads what has changed, an ensemble's steps included. If that fails, the old goes on."""
         self._check_control(name)
         if files and not config_json:
             raise ServeError("a load with files needs a 'config' too")
         if not files:
             self._folder(name)
         # The load goes on if its client leaves, so that no half-started model is left behind.
-        await asyncio.shield(self._catalog.in_background(self._load(name, config_json, files)))
+        await asyncio.shield(self._catalog.in_background(self._load(name, config_json, files, renews_steps=True)))
 
     async def unload(self, name: str, dependents: bool = False) -> None:
         self._check_control(name)
@@ -64,10 +66,15 @@ class Control:
             unloaded = list(self._catalog.serving.get(name, {}).values())
             steps = [step for each in unloaded for step in each.config.ensemble_scheduling.step]
             self._catalog.install(name, {})
+            self._asked_for.discard(name)
         while dependents and any(model.is_busy for model in unloaded):
             await asyncio.sleep(0.01)
         for step in steps if dependents else ():
-            await self.unload(step.model_name, dependents)
+            in_use = {
+                each.model_name for model in self._catalog.models() for each in model.config.ensemble_scheduling.step
+            }
+            if step.model_name not in in_use | self._asked_for:
+                await self.unload(step.model_name, dependents)
 
     def _check_control(self, name: str) -> None:
         check_name(name)
@@ -102,17 +109,22 @@ class Control:
         config_json: str | None = None,
         files: Mapping[str, bytes] | None = None,
         needed_by: tuple[str, ...] = (),
+        renews_steps: bool = False,
     ) -> None:
         try:
             model_files = self._read(name, config_json, files)
             for other in model_files.needs:
                 if other in (*needed_by, name):
                     raise ServeError(f"ensembles contain each other: {' -> '.join((*needed_by, name, other))}")
-                if other not in self._catalog.serving:
-                    await self._load(other, needed_by=(*needed_by, name))
+                is_serving = other in self._catalog.serving
+                if not is_serving or (renews_steps and self._is_from_repository(other)):
+                    override = self._overrides.get(other) if is_serving else None
+                    await self._load(other, override, needed_by=(*needed_by, name), renews_steps=renews_steps)
             async with self._locks[name]:
-                if not needed_by or name not in self._catalog.serving:
-                    self._catalog.install(name, await model_files.load(self._core))
+                self._catalog.install(name, await model_files.load(self._core))
+                self._overrides[name] = config_json
+                if not needed_by:
+                    self._asked_for.add(name)
         except Exception as error:
             if not isinstance(error, Error):
                 log.exception("model '%s' failed to load", name)
@@ -121,6 +133,9 @@ class Control:
             self._catalog.reasons[name] = str(error)
             raise ServeError(f"failed to load '{name}': {error}") from None
         log.info("model '%s' is ready", name)
+
+    def _is_from_repository(self, name: str) -> bool:
+        return not self._catalog.find(name).keeps and name in find_models(self._options.repositories)
 
     async def _load_all(self, names: Sequence[str]) -> None:
         """Ensembles go last. A model that fails leaves the others to load."""

@@ -1,7 +1,5 @@
 """The server without its transports, and the way of a request to its model."""
 
-import itertools
-from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +10,7 @@ from netkiln.serve.control import Control
 from netkiln.serve.custom_metrics import CustomMetrics
 from netkiln.serve.messages import Request, Response, ServeError, Status
 from netkiln.serve.served import ServedModel
+from netkiln.serve.waits import Waits
 
 
 @dataclass(frozen=True)
@@ -34,7 +33,7 @@ class Core:
         self.custom_metrics = CustomMetrics()
         self.catalog = Catalog(options.repositories, options.exit_timeout_seconds)
         self.control = Control(self)
-        self._waits: Counter[tuple[str, str]] = Counter()  # which models are waiting for which
+        self._waits = Waits()
         self._bytes_free = self._byte_budget = min(2**31, cpu.memory_bytes() // 4)
         self._has_started = False
 
@@ -60,7 +59,7 @@ class Core:
         """Raises `ServeError` if the request is refused. Otherwise `respond` is called until a response is final."""
         if self.catalog.is_closing and not request.callers:
             raise ServeError("the server is stopping", Status.UNAVAILABLE)
-        model, nbytes = self._route(request), 0
+        model, nbytes = self.route(request), 0
         if model.is_decoupled and not is_stream:
             problem = f"model '{request.model}' is decoupled, so it can be called only over a gRPC stream"
             raise ServeError(problem, Status.UNSUPPORTED)
@@ -82,21 +81,21 @@ class Core:
 
     def _submit_for_model(self, model: ServedModel, request: Request, respond: Callable[[Response], None]) -> None:
         """It serves a request that was accepted, so neither a stop nor the budget of bytes refuses it."""
-        waits = Counter(self._new_waits(request))
+        callers = request.callers
 
         def answer(response: Response) -> None:
             if response.final:
-                self._waits -= waits
+                self._waits.remove(callers, model)
             respond(response)
 
-        self._waits += waits
+        self._waits.add(callers, model)
         try:
             model.submit(request, answer)
         except ServeError:
-            self._waits -= waits
+            self._waits.remove(callers, model)
             raise
 
-    def _route(self, request: Request) -> ServedModel:
+    def route(self, request: Request) -> ServedModel:
         if request.sequence_id and not request.sequence_start:
             # A sequence's state is in the instance that began it, so it ends there, even after a reload.
             is_loaded = request.model in self.catalog.serving
@@ -105,18 +104,3 @@ class Core:
                 if is_meant and is_loaded and model.scheduler.has_sequence(request.sequence_id):
                     return model
         return self.catalog.find(request.model, request.version)
-
-    def _new_waits(self, request: Request) -> list[tuple[str, str]]:
-        """Refuses a call to a model that is itself waiting, however indirectly, for one of the callers."""
-        chain, reached, frontier = (*request.callers, request.model), {request.model}, [request.model]
-        while frontier:
-            current = frontier.pop()
-            if current in request.callers:
-                raise ServeError(
-                    f"models call each other in a cycle: {' -> '.join(chain)}, which is waiting for '{current}'",
-                    Status.INVALID_ARG if current == request.model else Status.UNAVAILABLE,
-                )
-            following = {callee for caller, callee in self._waits if caller == current} - reached
-            reached |= following
-            frontier += following
-        return list(itertools.pairwise(chain))

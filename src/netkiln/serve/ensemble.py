@@ -7,13 +7,13 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from netkiln.base.dtypes import Array
 from netkiln.serve.backend import Instance, Setup
 from netkiln.serve.completion import ConfigError
 from netkiln.serve.messages import Parameters, Request, Response, ServeError, Status
-from netkiln.serve.signature import Port, Signature
+from netkiln.serve.signature import Port, Signature, fits
 
 if TYPE_CHECKING:
     from netkiln.serve.core import Core
@@ -25,6 +25,24 @@ class _Step:
     version: str
     inputs: dict[str, str]  # the model's names, and the ensemble's for them
     outputs: dict[str, str]
+
+
+class _Tensor(NamedTuple):
+    array: Array | None  # None if it was left out
+    batch_size: int = 0  # 0 if it comes from a model that does not batch
+    is_padded: bool = False  # whether completing a configuration gave it its last axis
+
+    def shaped_for(self, shape: tuple[int, ...], is_batched: bool) -> Array:
+        """Adds or drops a batch axis of 1 between a model that batches and one that does not, as Triton does."""
+        array = self.array
+        assert array is not None
+        if is_batched and not self.batch_size and fits(array.shape, shape[1:]):
+            return array[None]
+        if fits(array.shape, shape):
+            return array
+        if self.is_padded and fits(array.shape[:-1], shape):
+            return array[..., 0]
+        return array[0, ...] if not is_batched and self.batch_size == 1 and array.shape[:1] == (1,) else array
 
 
 async def load(setup: Setup) -> list[Instance]:
@@ -41,7 +59,7 @@ async def load(setup: Setup) -> list[Instance]:
     _check_flow(setup.core, signature, steps)
     policy = setup.config.model_transaction_policy
     policy.decoupled = any(setup.core.catalog.find(step.model, step.version).is_decoupled for step in steps)
-    return [Ensemble(setup.core, steps, policy.decoupled)]
+    return [Ensemble(setup.core, signature, steps, policy.decoupled)]
 
 
 def _check_flow(core: Core, signature: Signature, steps: list[_Step]) -> None:
@@ -63,13 +81,14 @@ def _check_flow(core: Core, signature: Signature, steps: list[_Step]) -> None:
             model = core.catalog.find(step.model, step.version).signature
         except ServeError as error:
             raise ConfigError(f"a step cannot run: {error}", f'"{step.model}"') from None
-        for role, names, ports in (("input", step.inputs, model.inputs), ("output", step.outputs, model.outputs)):
+        inputs = (model.native or model).inputs
+        for role, names, ports in (("input", step.inputs, inputs), ("output", step.outputs, model.outputs)):
             if unknown := names.keys() - ports.keys():
                 raise ConfigError(f"model '{step.model}' has no {role} '{min(unknown)}'", f'"{min(unknown)}"')
         if missing := [name for name, port in model.inputs.items() if name not in step.inputs and not port.optional]:
             raise ConfigError(f"the step for '{step.model}' does not map its input '{missing[0]}'", f'"{step.model}"')
         for name, tensor in step.inputs.items():
-            check_type(tensor, model.inputs[name])
+            check_type(tensor, inputs[name])
         for name, tensor in step.outputs.items():
             if tensor in known:
                 raise ConfigError(f"the tensor '{tensor}' has two sources", f'"{tensor}"')
@@ -80,12 +99,30 @@ def _check_flow(core: Core, signature: Signature, steps: list[_Step]) -> None:
         check_type(name, port)
 
 
+def _feeding(steps: list[_Step], tensors: set[str]) -> set[_Step]:
+    """The steps that the tensors come from, however indirectly."""
+    found: set[_Step] = set()
+    while new := {step for step in steps if not tensors.isdisjoint(step.outputs.values())} - found:
+        found |= new
+        tensors = {tensor for step in new for tensor in step.inputs.values()}
+    return found
+
+
 class Ensemble:
     depth = 2**20  # the steps' own queues bound the work
 
-    def __init__(self, core: Core, steps: list[_Step], is_decoupled: bool) -> None:
-        self.core, self.steps, self.is_decoupled = core, steps, is_decoupled
-        self.produced = {tensor for step in steps for tensor in step.outputs.values()}
+    def __init__(self, core: Core, signature: Signature, steps: list[_Step], is_decoupled: bool) -> None:
+        self.core, self.signature, self.steps, self.is_decoupled = core, signature, steps, is_decoupled
+        # A step that feeds no output at all is there for what else it does.
+        self._always = set(steps) - _feeding(steps, set(signature.outputs))
+
+    def steps_for(self, outputs: tuple[str, ...]) -> list[_Step]:
+        tensors = set(outputs)
+        if len(tensors) == len(self.signature.outputs):
+            return self.steps
+        tensors.update(tensor for step in self._always for tensor in step.inputs.values())
+        needed = self._always | _feeding(self.steps, tensors)
+        return [step for step in self.steps if step in needed]
 
     @property
     def is_ready(self) -> bool:
@@ -105,9 +142,8 @@ class _Flow:
     def __init__(self, ensemble: Ensemble, request: Request, done: Callable[[int], None]) -> None:
         self.ensemble, self.request, self.done = ensemble, request, done
         self.began = time.monotonic_ns()
-        present = ensemble.produced.union(request.inputs)
-        self.arrived: dict[_Step | None, dict[str, deque[Array]]] = {
-            step: {tensor: deque() for tensor in step.inputs.values() if tensor in present} for step in ensemble.steps
+        self.arrived: dict[_Step | None, dict[str, deque[_Tensor]]] = {
+            step: {tensor: deque() for tensor in step.inputs.values()} for step in ensemble.steps_for(request.outputs)
         }
         self.arrived[None] = {name: deque() for name in request.outputs}  # the ensemble's own response
         self.running: set[Request] = set()
@@ -116,9 +152,11 @@ class _Flow:
 
     def start(self) -> None:
         self.request.on_cancel = lambda: self.fail(ServeError("the request was cancelled", Status.CANCELLED))
-        self.advance(self.request.inputs, is_first=True)
+        request, signature = self.request, self.ensemble.signature
+        batch_size = request.batch_size if signature.max_batch_size else 0
+        self.advance({name: _Tensor(request.inputs.get(name), batch_size) for name in signature.inputs}, is_first=True)
 
-    def advance(self, tensors: dict[str, Array], is_first: bool = False) -> None:
+    def advance(self, tensors: dict[str, _Tensor], is_first: bool = False) -> None:
         self.advancing += 1
         for step, queues in self.arrived.items():
             for tensor in queues.keys() & tensors.keys():
@@ -134,33 +172,56 @@ class _Flow:
     def has_failed(self) -> bool:
         return self.result is not None and self.result.error is not None
 
-    def run(self, step: _Step, tensors: dict[str, Array]) -> None:
+    def run(self, step: _Step, tensors: dict[str, _Tensor]) -> None:
         outer, core = self.request, self.ensemble.core
-        inputs = {name: tensors[tensor] for name, tensor in step.inputs.items() if tensor in tensors}
-        inner = replace(outer, model=step.model, version=step.version, inputs=inputs, outputs=tuple(step.outputs))
+        inner = replace(outer, model=step.model, version=step.version, inputs={}, outputs=tuple(step.outputs))
         inner.callers, inner.on_cancel, inner.batch_size, inner.started_ns = (*outer.callers, outer.model), None, 1, 0
-        self.running.add(inner)
         try:
-            core.submit(inner, partial(self.receive, step, inner))
+            signature = core.route(inner).signature
+            for name, tensor in step.inputs.items():
+                if (array := tensors[tensor].array) is not None:
+                    if port := signature.inputs.get(name):
+                        array = tensors[tensor].shaped_for(port.shape, signature.max_batch_size > 0)
+                    inner.inputs[name] = array
+            self.running.add(inner)
+            core.submit(inner, partial(self.receive, step, inner, signature))
         except ServeError as error:
-            self.receive(step, inner, Response(error=error))
+            self.running.discard(inner)
+            self.fail_step(error)
 
-    def receive(self, step: _Step, inner: Request, response: Response) -> None:
+    def receive(self, step: _Step, inner: Request, signature: Signature, response: Response) -> None:
         self.advancing += 1
         if response.final:
             self.running.remove(inner)
         if response.error:
-            self.fail(ServeError(f"in ensemble '{self.request.model}', {response.error}", response.error.status))
+            self.fail_step(response.error)
         self.advancing -= 1
-        self.advance({step.outputs[name]: array for name, array in response.outputs.items() if name in step.outputs})
+        tensors, signature = {}, signature.of(inner)
+        for name, tensor in () if response.error or response.is_empty else step.outputs.items():
+            own = (signature.native or signature).outputs[name]
+            tensors[tensor] = _Tensor(
+                response.outputs.get(name),
+                batch_size=inner.batch_size if signature.max_batch_size else 0,
+                is_padded=len(own.shape) < len(signature.outputs[name].shape),
+            )
+        self.advance(tensors)
 
-    def give(self, outputs: dict[str, Array]) -> None:
+    def give(self, tensors: dict[str, _Tensor]) -> None:
+        outputs, signature = {}, self.ensemble.signature
+        for name, tensor in tensors.items():
+            if tensor.array is not None:
+                port = signature.outputs[name]
+                shape = port.shape if port.reshape is None else port.reshape
+                outputs[name] = tensor.shaped_for(shape, signature.max_batch_size > 0)
         names = ("sequence_id", "sequence_start", "sequence_end")
         parameters: Parameters = {name: getattr(self.request, name) for name in names}
         if self.ensemble.is_decoupled:
             self.request.respond(Response(outputs, parameters=parameters, final=False))
         else:
             self.result = Response(outputs, parameters=parameters)
+
+    def fail_step(self, error: ServeError) -> None:
+        self.fail(ServeError(f"in ensemble '{self.request.model}', {error}", error.status))
 
     def fail(self, error: ServeError) -> None:
         if not self.has_failed:
@@ -171,7 +232,7 @@ class _Flow:
     def finish(self) -> None:
         self.request.on_cancel = None
         if self.result is None and not self.ensemble.is_decoupled:
-            problem = f"a step of ensemble '{self.request.model}' left out an output that is needed"
+            problem = f"a step of ensemble '{self.request.model}' gave no response"
             self.result = Response(error=ServeError(problem, Status.INTERNAL))
         self.done(time.monotonic_ns() - self.began)
         self.request.respond(self.result or Response(is_empty=True))

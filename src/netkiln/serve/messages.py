@@ -100,11 +100,12 @@ class Request:
     sequence_end: bool = False
     priority: int = 0
     timeout_microseconds: int = 0
-    callers: tuple[str, ...] = ()  # the models that are waiting for this request, outermost first
+    callers: tuple[str, ...] = ()  # the instances that are waiting for this request, outermost first. See `waits`
 
     # The core sets these. A back end calls `respond`, on the event loop, until it has given a final response.
     respond: Callable[[Response], None] = _unanswerable
     batch_size: int = 1
+    is_native: bool = False  # whether it fits only the signature's `native`
     is_cancelled: bool = False
     on_cancel: Callable[[], None] | None = None  # set by whatever holds the request at the moment
     started_ns: int = 0  # when it left the queue

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import importlib
+import logging
 import os
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -14,15 +15,17 @@ from typing import TYPE_CHECKING, Any
 
 from netkiln.base.errors import FileError
 from netkiln.serve.backend import Instance, Setup
-from netkiln.serve.completion import ConfigError, complete
+from netkiln.serve.completion import ConfigError
 from netkiln.serve.config import ModelConfig, line_of, read_config, read_labels
+from netkiln.serve.ignored import ignored_fields
 from netkiln.serve.messages import ServeError
 from netkiln.serve.served import ServedModel
-from netkiln.serve.signature import Signature
 from netkiln.serve.statistics import Statistics
 
 if TYPE_CHECKING:
     from netkiln.serve.core import Core
+
+log = logging.getLogger("netkiln.serve")
 
 CONFIG = "config.pbtxt"
 _PLATFORMS = {"onnxruntime_onnx": "onnxruntime", "ensemble": "ensemble", "python": "python", "netkiln": "netkiln"}
@@ -32,6 +35,9 @@ _FILES = {
     "python": ("model.py",),
     "": ("model.kiln", "model.onnx", "model.pt2", "model.py"),
 }
+
+
+Fingerprint = frozenset[tuple[Any, ...]]
 
 
 def check_name(name: str) -> None:
@@ -53,16 +59,28 @@ def find_models(repositories: Sequence[Path]) -> dict[str, list[Path]]:
     return found
 
 
-def fingerprint(folder: Path) -> object:
-    """Changes when a file in the folder does."""
-    entries = []
-    for parent, folders, files in os.walk(folder):
-        folders[:] = [name for name in folders if name != "__pycache__"]
+def fingerprint(folder: Path) -> Fingerprint:
+    """Changes when a file in the folder does. Each entry starts with the name of what the folder itself holds."""
+    entries: set[tuple[Any, ...]] = set()
+    visited = set()
+    for parent, folders, files in os.walk(folder, followlinks=True):
+        place = Path(parent).relative_to(folder).parts
+        if (mark := (place[:1], os.path.realpath(parent))) in visited:  # links may form a loop
+            folders.clear()
+            continue
+        visited.add(mark)
+        folders[:] = sorted(name for name in folders if name != "__pycache__")
+        entries.update((*place, name) for name in folders)
         for name in files:
             with suppress(OSError):
                 status = os.stat(Path(parent, name))
-                entries.append((parent, name, status.st_mtime_ns, status.st_size))
-    return sorted(entries)
+                # A copy may keep the size and the time of modification, but not the time of change.
+                entries.add((*place, name, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+    return frozenset(entries)
+
+
+def _is_version(name: str) -> bool:
+    return name.isascii() and name.isdecimal() and str(int(name)) == name
 
 
 @dataclass
@@ -103,21 +121,40 @@ class ModelFiles:
         return list(dict.fromkeys(step.model_name for step in self.config.ensemble_scheduling.step))
 
     async def load(self, core: Core) -> dict[int, ServedModel]:
-        """Every version that the policy picks, or none."""
+        """Every version that the policy picks, or none. One that is serving and has not changed is kept."""
         loaded: dict[int, ServedModel] = {}
+        kept: dict[int, ServedModel] = {}
         try:
             if self.config.name not in ("", self.name):
                 raise ConfigError(f"the name '{self.config.name}' is not that of the folder, '{self.name}'", "name")
             self.config.name = self.name
+            files = frozenset() if self.only_file else await asyncio.to_thread(fingerprint, self.folder)
             for version in self._versions():
-                loaded[version] = await self._load_version(core, version)
+                origin = self._origin(core, version, files)
+                current = core.catalog.serving.get(self.name, {}).get(version)
+                if current and current.origin == origin and current.is_ready:
+                    kept[version] = current
+                else:
+                    loaded[version] = await self._load_version(core, version, warns=not loaded)
+                    loaded[version].origin = origin
         except BaseException as error:
             await asyncio.gather(*(each.stop() for model in loaded.values() for each in model.instances))
             path = self.folder / CONFIG
             if isinstance(error, ConfigError) and self.is_from_file and path.exists():
                 raise FileError(f"{path}:{line_of(path, error.near)}: {error}") from None
             raise
-        return loaded
+        for model in kept.values():
+            model.config.version_policy.CopyFrom(self.config.version_policy)
+        return dict(sorted((loaded | kept).items()))
+
+    def _origin(self, core: Core, version: int, files: Fingerprint) -> object:
+        """All that one version depends on: not the other versions, nor how the configuration is spelled."""
+        config = ModelConfig()
+        config.CopyFrom(self.config)
+        config.ClearField("version_policy")
+        own = {each for each in files if each[0] == str(version) or not (_is_version(each[0]) or each[0] == CONFIG)}
+        steps = [{n: each.origin for n, each in core.catalog.serving.get(name, {}).items()} for name in self.needs]
+        return self.folder, config, own, steps
 
     def _versions(self) -> list[int]:
         policy = self.config.version_policy
@@ -127,7 +164,7 @@ class ModelFiles:
         if self.only_file:
             return [1]
         names = [each.name for each in self.folder.iterdir() if each.is_dir()]
-        present = sorted(int(name) for name in names if name.isascii() and name.isdecimal() and str(int(name)) == name)
+        present = sorted(int(name) for name in names if _is_version(name))
         if not present and self.needs:
             return [1]  # an ensemble's version folder is empty, so git drops it
         if not present:
@@ -161,29 +198,26 @@ class ModelFiles:
         # A model with external data may be a folder.
         return "compiled", file / "model.onnx" if file.is_dir() else file
 
-    async def _load_version(self, core: Core, version: int) -> ServedModel:
-        config, statistics = ModelConfig(), Statistics()
+    async def _load_version(self, core: Core, version: int, warns: bool) -> ServedModel:
+        config = ModelConfig()
         config.CopyFrom(self.config)
         kind, file = self._choose_backend(config, self.folder / str(version))
-        signatures: list[Signature] = []
         model: ServedModel | None = None
-
-        def complete_once() -> Signature:
-            signatures.append(signatures[0] if signatures else complete(config))
-            return signatures[0]
 
         def wake() -> None:
             if model:
                 model.scheduler.dispatch()
 
-        setup = Setup(core, self.name, version, self.folder, file, config, complete_once, statistics, wake)
+        setup = Setup(core, self.name, version, self.folder, file, config, Statistics(), wake)
         instances: list[Instance] = await importlib.import_module(f"netkiln.serve.{kind}").load(setup)
         try:
             labels = {each.name: self._labels(each.label_filename) for each in config.output if each.label_filename}
-            model = ServedModel(version, config, complete_once(), instances, statistics, labels)
+            model = ServedModel(setup, instances, labels)
         except BaseException:
             await asyncio.gather(*(instance.stop() for instance in instances))
             raise
+        if warns and (ignored := ignored_fields(self.config, config, kind)):
+            log.warning("model '%s': ignoring %s", self.name, ", ".join(ignored))
         model.keeps = self.uploaded
         return model
 

@@ -25,7 +25,24 @@ def refuse(request: Request, message: str, status: Status = Status.UNAVAILABLE) 
 
 def shapes_of(request: Request, ragged: frozenset[str]) -> object:
     """Equal for requests that can share a batch."""
+    if request.is_native:
+        return request
     return {name: name in ragged or array.shape[1:] for name, array in request.inputs.items()}
+
+
+def count_to_run(sizes: Sequence[int], preferred: Sequence[int], is_closed: bool, is_overdue: bool) -> int:
+    """How many requests of these batch sizes to run now, by Triton's rule. 0 means that it is worth waiting for more.
+
+    `is_closed`: no later request can join them. `is_overdue`: they have waited out a delay that is not 0.
+    """
+    if is_overdue:
+        return len(sizes)
+    totals, largest = list(itertools.accumulate(sizes)), max(preferred, default=0)
+    if counts := [count for count, total in enumerate(totals, 1) if total in preferred]:
+        return counts[-1]
+    if totals[-1] > largest:
+        return max(sum(total <= largest for total in totals), 1)
+    return len(sizes) if is_closed else 0
 
 
 class Scheduler:
@@ -37,6 +54,8 @@ class Scheduler:
         self.ragged = frozenset(each.name for each in config.input if each.allow_ragged_batch)
         self.loop = asyncio.get_running_loop()
         self._is_dispatching = self._is_stale = False
+        self._alarm: asyncio.TimerHandle | None = None
+        self._alarm_due = 0.0
 
     def enqueue(self, request: Request) -> None:
         """Raises `ServeError` if the request is not accepted."""
@@ -62,6 +81,18 @@ class Scheduler:
         finally:
             self._is_dispatching = False
 
+    def dispatch_at(self, due: float) -> None:
+        """Unless it is to happen sooner. `due` is by `time.monotonic`."""
+        if self._alarm and self._alarm_due <= due:
+            return
+        if self._alarm:
+            self._alarm.cancel()
+        self._alarm, self._alarm_due = self.loop.call_later(due - time.monotonic(), self._ring), due
+
+    def _ring(self) -> None:
+        self._alarm = None
+        self.dispatch()
+
     def execute(self, number: int, batch: list[Request]) -> None:
         now, size = time.monotonic_ns(), 0
         for request in batch:
@@ -86,27 +117,27 @@ class _Entry:
 
 
 class QueueScheduler(Scheduler):
-    def __init__(self, config: Any, instances: Sequence[Instance], statistics: Statistics) -> None:
+    def __init__(self, config: Any, instances: Sequence[Instance], statistics: Statistics, may_join: bool) -> None:
         super().__init__(config, instances, statistics)
-        self._batching = config.dynamic_batching if config.HasField("dynamic_batching") else None
+        self._batching = config.dynamic_batching if may_join and config.HasField("dynamic_batching") else None
         self._most = config.max_batch_size if self._batching is not None else 0
         self._delay = config.dynamic_batching.max_queue_delay_microseconds / 1e6
         self._levels: dict[int, OrderedDict[Request, _Entry]] = {}
-        self._alarm: asyncio.TimerHandle | None = None
         # Lining work up at an instance hides its latency, but takes the work away from batching and other instances.
         self._lines_up = self._batching is None and len(instances) == 1
 
     def enqueue(self, request: Request) -> None:
-        timeout, level, room, delays = request.timeout_microseconds, 0, DEFAULT_QUEUE_SIZE, False
-        if self._lines_up and not self._levels and self.loads[0] < (self.instances[0].depth if not timeout else 0):
+        timeout, level, room, delays = 0, 0, DEFAULT_QUEUE_SIZE, False
+        if self._lines_up and not self._levels and self.loads[0] < self.instances[0].depth:
             self.execute(0, [request])
             return
         if (batching := self._batching) is not None:
             level = request.priority if 1 <= request.priority <= batching.priority_levels else 0
             level = level or batching.default_priority_level
             policy = batching.priority_queue_policy.get(level, batching.default_queue_policy)
-            if default := policy.default_timeout_microseconds:
-                timeout = min(timeout, default) if timeout and policy.allow_timeout_override else default
+            timeout = policy.default_timeout_microseconds
+            if policy.allow_timeout_override and request.timeout_microseconds:
+                timeout = min(timeout, request.timeout_microseconds)  # so with no default there is none, as in Triton
             room, delays = policy.max_queue_size or room, policy.timeout_action == policy.DELAY
         if len(self._levels.get(level, ())) >= room:
             raise ServeError(f"model '{request.model}' exceeds its maximum queue size of {room}", Status.UNAVAILABLE)
@@ -149,7 +180,7 @@ class QueueScheduler(Scheduler):
     def start_what_can_run(self) -> None:
         while self._levels:
             first, entry = next(self._in_order())
-            most = 2**62 if self._lines_up and not entry.timer else 1
+            most = 2**62 if self._lines_up else 1
             free = (n for n, each in enumerate(self.instances) if self.loads[n] < min(each.depth, most))
             number = next(free, None)
             batch = [] if number is None else self._gather() if self._most else [(first, entry)]
@@ -163,21 +194,24 @@ class QueueScheduler(Scheduler):
         """The next batch, or none if it is worth waiting for more requests."""
         assert self._batching is not None
         batch: list[tuple[Request, _Entry]] = []
-        size, preferred, is_closed, shapes = 0, 0, False, None
+        size, is_closed, shapes = 0, False, None
         for request, entry in itertools.islice(self._in_order(), _LOOK_AHEAD + self._most):
             own = shapes_of(request, self.ragged)
             shapes = own if shapes is None else shapes
-            if size + request.batch_size > self._most or (own != shapes and self._batching.preserve_ordering):
+            is_too_large = bool(batch) and size + request.batch_size > self._most
+            if is_too_large or (own != shapes and self._batching.preserve_ordering):
                 is_closed = True
                 break
             if own == shapes:
                 batch.append((request, entry))
                 size += request.batch_size
-                preferred = len(batch) if size in self._batching.preferred_batch_size else preferred
-        wait = min(entry.due for _, entry in batch) - time.monotonic()
-        if preferred or is_closed or size == self._most or wait <= 0:
-            return batch[: preferred or None]
-        if self._alarm:
-            self._alarm.cancel()
-        self._alarm = self.loop.call_later(wait, self.dispatch)
-        return []
+        due = min(entry.due for _, entry in batch)
+        count = count_to_run(
+            [request.batch_size for request, _ in batch],
+            self._batching.preferred_batch_size,
+            is_closed=is_closed or not self._delay or batch[0][0].is_native,
+            is_overdue=bool(self._delay) and due <= time.monotonic(),
+        )
+        if not count:
+            self.dispatch_at(due)
+        return batch[:count]

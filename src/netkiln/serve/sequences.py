@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import asyncio
+import itertools
+import time
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -14,8 +16,10 @@ from netkiln.base.dtypes import Array
 from netkiln.serve.backend import Instance
 from netkiln.serve.completion import ConfigError, dtype_in
 from netkiln.serve.messages import Request, Response, ServeError, Status
-from netkiln.serve.scheduling import DEFAULT_QUEUE_SIZE, Scheduler, refuse, shapes_of
+from netkiln.serve.scheduling import DEFAULT_QUEUE_SIZE, Scheduler, count_to_run, refuse, shapes_of
 from netkiln.serve.statistics import Statistics
+
+_ROUNDING = 1e-6  # of `minimum_slot_utilization`, which is a float32
 
 
 @dataclass(eq=False)
@@ -27,7 +31,7 @@ class _Sequence:
     is_running: bool = False
     has_ended: bool = False  # its last request has come, though it may not have run
     idle_timer: asyncio.TimerHandle | None = None
-    turn: int = 0  # when it last ran
+    ready_since: float = 0.0  # when its next request became free to run
 
 
 def _flag_values(control: Any, name: str) -> Array:
@@ -41,11 +45,12 @@ class SequenceScheduler(Scheduler):
     def __init__(self, config: Any, instances: Sequence[Instance], statistics: Statistics) -> None:
         super().__init__(config, instances, statistics)
         self._settings = settings = config.sequence_batching
-        self._is_direct = settings.HasField("direct")
+        self._is_direct = not settings.HasField("oldest")
+        self._delay = (settings.direct if self._is_direct else settings.oldest).max_queue_delay_microseconds / 1e6
         self._most = max(config.max_batch_size, 1)
         slots = self._most if self._is_direct else settings.oldest.max_candidate_sequences or self._most
         self._slots: list[dict[int, _Sequence]] = [{} for _ in instances]
-        self._slot_count, self._turns = slots, 0
+        self._slot_count = slots
         self._open: dict[int | str, _Sequence] = {}
         self._backlog: deque[_Sequence] = deque()
         self._flags: list[tuple[str, str, Array]] = []
@@ -80,6 +85,8 @@ class SequenceScheduler(Scheduler):
             del self._open[sequence.id]
         if sequence.idle_timer:
             sequence.idle_timer.cancel()
+        if not sequence.queue:
+            sequence.ready_since = time.monotonic()
         sequence.queue.append(request)
         self.statistics.pending += 1
         # The later requests would run on a state that lacks this one, so they go with it.
@@ -145,35 +152,56 @@ class SequenceScheduler(Scheduler):
                 self._run_next(number)
 
     def _run_next(self, number: int) -> None:
-        ready = [(slot, each) for slot, each in self._slots[number].items() if each.queue and not each.is_running]
-        chosen: dict[int, Request] = {}
-        for slot, sequence in sorted(ready, key=lambda item: item[1].turn):
-            request = sequence.queue[0]
-            state = self._first_state if request.sequence_start else sequence.state
-            request.inputs.update(state)
-            shapes = shapes_of(request, self.ragged)
-            if not chosen:
-                wanted = shapes
-            if shapes == wanted and len(chosen) < self._most:
-                sequence.state, chosen[slot] = dict(state), self._take(sequence)
+        chosen = {slot: self._take(sequence) for slot, sequence in self._gather(number)}
         if not chosen:
             return
         # A model with direct scheduling may keep its state by position in the batch, so gaps are filled.
         example = next(iter(chosen.values()))
-        slots = range(max(chosen) + 1) if self._is_direct and self._has_ready_flag else sorted(chosen)
+        slots = list(chosen)  # oldest first
+        if self._is_direct:
+            slots = list(range(max(chosen) + 1)) if self._has_ready_flag else sorted(chosen)
         batch = [chosen.get(slot) or self._filler(example) for slot in slots]
         for request in batch:
             self._add_controls(request)
         self.execute(number, batch)
+
+    def _gather(self, number: int) -> list[tuple[int, _Sequence]]:
+        """The slots and sequences of an instance's next batch, or none if it is worth waiting for more."""
+        ready = [(slot, each) for slot, each in self._slots[number].items() if each.queue and not each.is_running]
+        if not ready:
+            return []
+        ready.sort(key=lambda item: item[1].ready_since)
+        for _, sequence in ready:
+            request = sequence.queue[0]
+            if request.sequence_start:
+                sequence.state = dict(self._first_state)
+            request.inputs.update(sequence.state)
+        shapes = [shapes_of(sequence.queue[0], self.ragged) for _, sequence in ready]
+        is_alike = [own == shapes[0] for own in shapes]
+        if self._settings.oldest.preserve_ordering:  # so none may overtake one of another shape
+            is_alike = list(itertools.takewhile(bool, is_alike))
+        batch = list(itertools.compress(ready, is_alike))[: self._most]
+        due = batch[0][1].ready_since + self._delay
+        is_overdue = bool(self._delay) and due <= time.monotonic()
+        is_closed = not self._delay or len(batch) < len(ready) or len(batch) == self._most
+        if self._is_direct:
+            is_full_enough = len(batch) / self._most >= self._settings.direct.minimum_slot_utilization - _ROUNDING
+            count = len(batch) if is_overdue or is_closed or is_full_enough else 0
+        else:
+            preferred = self._settings.oldest.preferred_batch_size
+            count = count_to_run([1] * len(batch), preferred, is_closed=is_closed, is_overdue=is_overdue)
+        if not count:
+            self.dispatch_at(due)
+        return batch[:count]
 
     @property
     def _has_ready_flag(self) -> bool:
         return any(kind == "READY" for _, kind, _ in self._flags)
 
     def _take(self, sequence: _Sequence) -> Request:
-        request, self._turns = sequence.queue.popleft(), self._turns + 1
+        request = sequence.queue.popleft()
         self.statistics.pending -= 1
-        sequence.is_running, sequence.turn = True, self._turns
+        sequence.is_running = True
         respond, outputs, states = request.respond, request.outputs, self._settings.state
         request.outputs = tuple(dict.fromkeys((*outputs, *(state.output_name for state in states))))
 
@@ -193,7 +221,7 @@ class SequenceScheduler(Scheduler):
         return request
 
     def _finish(self, sequence: _Sequence) -> None:
-        sequence.is_running = False
+        sequence.is_running, sequence.ready_since = False, time.monotonic()
         if not sequence.queue and sequence.has_ended:
             self._release(sequence)
         elif not sequence.queue:

@@ -7,14 +7,12 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
-from netkiln.serve.backend import Instance
+from netkiln.serve.backend import Instance, Setup
+from netkiln.serve.completion import passive_flags
 from netkiln.serve.messages import Request, Response, ServeError, Status
-from netkiln.serve.scheduling import QueueScheduler
+from netkiln.serve.scheduling import QueueScheduler, Scheduler
 from netkiln.serve.sequences import SequenceScheduler
-from netkiln.serve.signature import Signature
-from netkiln.serve.statistics import Statistics
 
 log = logging.getLogger("netkiln.serve")
 
@@ -26,34 +24,32 @@ def _ignore(response: Response) -> None:
 
 
 class ServedModel:
-    def __init__(
-        self,
-        version: int,
-        config: Any,
-        signature: Signature,
-        instances: Sequence[Instance],
-        statistics: Statistics,
-        labels: dict[str, list[str]],
-    ) -> None:
-        self.name: str = config.name
-        self.version, self.config, self.signature = version, config, signature
+    def __init__(self, setup: Setup, instances: Sequence[Instance], labels: dict[str, list[str]]) -> None:
+        config, statistics = setup.config, setup.statistics
+        self.name, self.version, self.config, self.signature = setup.name, setup.version, config, setup.complete()
         self.instances, self.statistics, self.labels = instances, statistics, labels
+        passive = [False] if config.platform == "ensemble" else passive_flags(config)
+        self.active = [each for each, is_passive in zip(instances, passive, strict=True) if not is_passive]
         self.platform: str = config.platform or config.backend
         self.is_decoupled: bool = config.model_transaction_policy.decoupled
         self.is_plain = not self.is_decoupled and not config.WhichOneof("scheduling_choice")
-        kind = SequenceScheduler if config.HasField("sequence_batching") else QueueScheduler
-        self.scheduler = kind(config, instances, statistics)
+        self.scheduler: Scheduler = (
+            SequenceScheduler(config, self.active, statistics)
+            if config.HasField("sequence_batching")
+            else QueueScheduler(config, self.active, statistics, setup.may_join)
+        )
+        self.origin: object = None  # what it was loaded from. A load that finds the same again keeps it
         self.keeps: object = None  # what must live as long as this does, such as a folder of uploaded files
         self.on_retire: list[Callable[[], None]] = []  # called at the moment it stops taking new requests
         self.deadline = math.inf  # for its requests, once it has been unloaded
         self._warned_of: set[str] = set()
-        self._version_text = str(version)
+        self._version_text = str(self.version)
         self._open: dict[Request, Callable[[Response], None]] = {}
         self._order = _InOrder() if config.dynamic_batching.preserve_ordering else None
 
     @property
     def is_ready(self) -> bool:
-        for instance in self.instances:  # noqa: SIM110, as `any` takes a microsecond of each request
+        for instance in self.active or self.instances:  # noqa: SIM110, as `any` takes a microsecond of each request
             if getattr(instance, "is_ready", instance.depth > 0):
                 return True
         return False
@@ -65,6 +61,8 @@ class ServedModel:
             self.signature.admit(request)
             if not self.is_ready:
                 raise ServeError(f"model '{self.name}' is not ready; try again shortly", Status.UNAVAILABLE)
+            if not self.active:
+                raise ServeError(f"model '{self.name}' has only passive instances", Status.UNAVAILABLE)
             self._open[request] = self._order.hold(request, respond) if self._order else respond
             request.respond = partial(self._respond, request, arrived)
             self.scheduler.enqueue(request)
@@ -92,7 +90,7 @@ class ServedModel:
     def warn_of_output(self, name: str, contradiction: str) -> None:
         if name not in self._warned_of:
             self._warned_of.add(name)
-            log.warning("%s; it is sent as it is", contradiction)
+            log.warning("%s; it is sent all the same", contradiction)
 
     def _count(self, request: Request, arrived: int, error: ServeError | None) -> None:
         statistics = self.statistics

@@ -64,6 +64,8 @@ def read_raw_request(model: str, version: str, body: bytes, signature: Signature
         raise ServeError("the request's body is empty")
     [(name, port)] = signature.inputs.items()
     shape = [1, *port.shape[1:]] if signature.max_batch_size else list(port.shape)
+    if signature.native and signature.is_batch_guessed and -1 not in shape:
+        shape = list(signature.native.inputs[name].shape)  # the body's length tells the first size
     try:
         if port.dtype.kind == "O":
             array = from_values([body], port.dtype, [abs(size) for size in shape])

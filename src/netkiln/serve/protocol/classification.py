@@ -24,7 +24,7 @@ class Classifier:
 
     def __init__(self, core: Core, request: Request, counts: dict[str, int]) -> None:
         model = core.catalog.find(request.model, request.version)
-        self._counts, self._labels, self._is_batched = counts, model.labels, model.signature.max_batch_size > 0
+        self._counts, self._labels, self._signature, self._request = counts, model.labels, model.signature, request
 
     def __call__(self, outputs: dict[str, Array]) -> dict[str, Array]:
         return {name: self._classify(name, array) if name in self._counts else array for name, array in outputs.items()}
@@ -32,11 +32,12 @@ class Classifier:
     def _classify(self, name: str, array: Array) -> Array:
         if array.dtype.kind in "bO":
             raise ServeError(f"output '{name}' is {datatype_of(array.dtype)}, and classification needs numbers")
-        rows = array if self._is_batched else array[None]
+        is_batched = self._signature.of(self._request).max_batch_size > 0 and array.ndim > 0
+        rows = array if is_batched else array[None]
         scores = math.prod(rows.shape[1:])
         require_memory(_SORTING_BYTES * scores + _CLASS_BYTES * len(rows) * min(self._counts[name], scores))
         classes = np.array([top_classes(row, self._counts[name], self._labels.get(name, [])) for row in rows], object)
-        return classes if self._is_batched else classes[0, ...]
+        return classes if is_batched else classes[0, ...]
 
 
 def top_classes(scores: Array, count: int, labels: list[str]) -> list[bytes]:

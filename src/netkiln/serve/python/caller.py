@@ -26,11 +26,12 @@ class Caller:
         door: socket.socket,
         dismiss_peers: Callable[[], None],
         model: str,
+        label: str,
         folder: Path,
         is_verbose: bool,
     ) -> None:
-        self.model, self.folder, self.is_verbose = model, folder, is_verbose
-        self.callers: tuple[str, ...] = (model,)  # who waits for a call made now
+        self.model, self.label, self.folder, self.is_verbose = model, label, folder, is_verbose
+        self.callers: tuple[str, ...] = (label,)  # who waits for a call made now
         self._channel, self.shortcuts = channel, Shortcuts(door, self._ask_for_socket)
         self._before_first_call: Callable[[], None] | None = dismiss_peers
         self._keys = itertools.count()

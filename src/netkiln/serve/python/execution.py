@@ -96,7 +96,7 @@ class ServerOutlet(Outlet):
 class Executor:
     def __init__(self, model: Any, is_decoupled: bool, caller: Caller, closing: threading.RLock) -> None:
         self.is_decoupled, self.caller, self.closing = is_decoupled, caller, closing
-        self._model, self._alone = model, (caller.model,)
+        self._model, self._alone = model, (caller.label,)
         # A decoupled coroutine does not hold up the next batch while it waits.
         self._overlaps = is_decoupled and inspect.iscoroutinefunction(model.execute)
 
@@ -125,7 +125,7 @@ class Executor:
 
         result = None
         if requests and self._overlaps:
-            self._schedule(self._execute_aside(requests, outlets, (*callers, name), route))
+            self._schedule(self._execute_aside(requests, outlets, callers + self._alone, route))
             outlets = []
         elif requests:
             self.caller.callers = callers + self._alone

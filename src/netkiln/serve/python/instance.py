@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import itertools
 import json
 import logging
 import time
@@ -12,6 +13,7 @@ from functools import partial
 
 from netkiln.base.errors import Error, FileError
 from netkiln.serve.backend import Setup
+from netkiln.serve.completion import fill_defaults, passive_flags
 from netkiln.serve.config import as_json, merge_json
 from netkiln.serve.memory import describe_shortage
 from netkiln.serve.messages import Request, Response, ServeError, Status
@@ -27,12 +29,14 @@ FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 0.1, 4.0
 ABANDONED_CALL_SECONDS = 0.1  # between looks for calls that a model makes on behalf of clients who have gone
 STABLE_SECONDS = 5.0  # a process that lived this long is replaced without a pause
 
+_PROCESS_NUMBERS = itertools.count()
+
 Batch = tuple[list[Request], Callable[[int], None]]
 
 
 class PythonInstance:
     def __init__(self, setup: Setup, source: bytes, siblings: list[PythonInstance]) -> None:
-        self.depth = 0
+        self.depth, self.label = 0, ""
         self._setup, self._siblings = setup, siblings
         self._source = source  # a restart runs the code that was loaded, whatever has become of the file
         self._arguments: dict[str, str] = {}
@@ -60,15 +64,16 @@ class PythonInstance:
         setup = self._setup
         self._process = ModelProcess(setup, self._receive, self._on_end)
         self._batches_finished = 0
-        model = setup.name, str(setup.file.absolute()), self._source, log.isEnabledFor(logging.DEBUG)
+        self.label = f"{setup.name}/{next(_PROCESS_NUMBERS)}"
+        model = setup.name, self.label, str(setup.file.absolute()), self._source, log.isEnabledFor(logging.DEBUG)
         completed: str | None = await self._process.ask(wire.IMPORT, *model, config_to_complete)
         return completed
 
-    async def initialize(self, name: str) -> None:
+    async def initialize(self, name: str, kind: str) -> None:
         setup, config = self._setup, self._setup.config
         self._arguments = {
             "model_config": json.dumps(as_json(config)),
-            "model_instance_kind": "CPU",
+            "model_instance_kind": kind,
             "model_instance_name": name,
             "model_instance_device_id": "0",
             "model_repository": str(setup.folder.absolute()),
@@ -201,7 +206,8 @@ class PythonInstance:
     def _refuse_waiting(self, error: ServeError) -> None:
         """The model may never come back, so nothing is left waiting for it, here or in its queue."""
         self._fail_lined_up(error)
-        if not any(instance.depth for instance in self._siblings):
+        passive = passive_flags(self._setup.config)
+        if not any(each.depth for each, is_passive in zip(self._siblings, passive, strict=True) if not is_passive):
             self.depth, self._refusal = 1, error
             self._setup.wake()
             self.depth, self._refusal = 0, None
@@ -237,24 +243,27 @@ async def start_instances(setup: Setup) -> list[PythonInstance]:
         source = setup.file.read_bytes()
     except OSError as error:
         raise FileError(f"cannot read {setup.file}: {error.strerror}") from error
-    if "EXECUTION_ENV_PATH" in setup.config.parameters:
-        log.warning("model '%s' runs in the server's environment: EXECUTION_ENV_PATH is ignored", setup.name)
 
     instances: list[PythonInstance] = []
     instances.append(PythonInstance(setup, source, instances))
 
-    async def start(instance: PythonInstance, name: str) -> None:
+    async def start(instance: PythonInstance, place: tuple[str, str]) -> None:
         if instance is not instances[0]:
             await instance.spawn()
-        await instance.initialize(name)
+        await instance.initialize(*place)
 
     try:
-        if completed := await instances[0].spawn(json.dumps({**as_json(setup.config), "name": setup.name})):
+        fill_defaults(setup.config)
+        if completed := await instances[0].spawn(json.dumps(as_json(setup.config))):
             merge_json(setup.config, json.loads(completed))
         setup.complete()
-        names = [f"{group.name}_{index}" for group in setup.config.instance_group for index in range(group.count)]
-        instances += [PythonInstance(setup, source, instances) for _ in names[1:]]
-        for outcome in await asyncio.gather(*map(start, instances, names), return_exceptions=True):
+        places = [
+            (f"{group.name}_{index}", group.Kind.Name(group.kind).removeprefix("KIND_"))
+            for group in setup.config.instance_group
+            for index in range(group.count)
+        ]
+        instances += [PythonInstance(setup, source, instances) for _ in places[1:]]
+        for outcome in await asyncio.gather(*map(start, instances, places), return_exceptions=True):
             if outcome:
                 raise outcome
     except BaseException:

@@ -80,7 +80,7 @@ class Switchboard:
 
     def _connect(self, key: int, name: str, version: str) -> None:
         model = self._core.catalog.find(name, version)
-        reception = getattr(model.instances[0], "reception", None) if len(model.instances) == 1 else None
+        reception = getattr(model.active[0], "reception", None) if len(model.active) == 1 else None
         if not (reception and model.is_ready and reception.connect(model, self._door)):
             raise ServeError(f"model '{name}' takes no direct calls", Status.UNSUPPORTED)
         self._respond(key, Response())

@@ -19,7 +19,7 @@ PackedError: TypeAlias = tuple[str, int]  # message and status
 Reply: TypeAlias = tuple[int, PackedArrays | None, PackedError | None, Parameters | None, bool]
 
 # On the work socket, a message starts with its kind. To the model:
-IMPORT = "import"  # name, file, source, verbosity, configuration to complete or None. Answered by READY or FAILED
+IMPORT = "import"  # name, label, file, source, verbosity, configuration to complete. Answered by READY or FAILED
 INITIALIZE = "initialize"  # arguments, whether it is decoupled. Answered likewise
 EXECUTE = "execute"  # requests
 PEER = "peer"  # the pickled signature. A socket for direct calls is at the door
