@@ -55,6 +55,17 @@ async def test_an_ensemble_may_be_written_for_a_completed_steps_own_shapes(tmp_p
 
 
 @in_event_loop
+async def test_a_step_may_change_the_batch_size_and_give_less_than_its_dims(tmp_path, add):
+    answer = "def execute(self, rs): x = rs[0].inputs()[0].as_numpy(); return [pb_utils.InferenceResponse([{}])]"
+    write(tmp_path, "crops", answer.format("pb_utils.Tensor('y', x * np.float32([[1], [2]]))"), BATCHED + PORTS)
+    write(tmp_path, "sums", answer.format("pb_utils.Tensor('y', x.sum(1))"), BATCHED + PORTS)
+    add("both", config=ensemble(BATCHED + PORTS, ("crops", "x", "middle"), ("sums", "middle", "y")))
+    core = await started(tmp_path)
+    assert await call(core, "both", [[1, 2, 3]]) == [6, 12]
+    await core.stop()
+
+
+@in_event_loop
 async def test_a_tensor_that_is_left_out_is_absent_further_on(tmp_path, add):
     answer = "def execute(self, requests): return [pb_utils.InferenceResponse({})]"
     write(tmp_path, "nothing", answer.format(""), PORTS)

@@ -74,6 +74,13 @@ def test_numbers_and_layouts_are_those_of_tritons_bindings():
     assert api.Tensor("x", np.ones((2, 3)).T).as_numpy().flags.c_contiguous
 
 
+@pytest.mark.parametrize("buffer", [np.ones((2, 2))[:, 0], np.ones(2, object)])
+def test_a_buffer_that_triton_copies_may_be_reused(buffer):
+    tensor = api.Tensor("x", buffer)
+    buffer[:] = 0
+    assert tensor.as_numpy().tolist() == [1, 1]
+
+
 def test_messages_survive_being_cut_anywhere():
     messages = [(), ("a", b"\0" * 9), (1,)]
     data = b"".join(map(wire.encode, messages))

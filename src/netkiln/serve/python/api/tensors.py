@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from netkiln.base.dtypes import Array
-from netkiln.serve.memory import ALWAYS_FITS
+from netkiln.serve.memory import ALWAYS_FITS, require_memory
 from netkiln.serve.messages import dtype_of
 from netkiln.serve.python import wire
 from netkiln.serve.python.api import dlpack
@@ -22,9 +23,14 @@ _new, _ndarray = object.__new__, np.ndarray  # CPython cannot cache NumPy's attr
 
 
 def _sendable(name: str, array: Array) -> Array:
-    array = array.astype(array.dtype if array.dtype.isnative else array.dtype.newbyteorder("="), order="C", copy=False)
+    array = array.astype(array.dtype.newbyteorder("="), copy=False) if not array.dtype.isnative else array
     if numpy_to_triton_type(array.dtype) is None:
         raise TritonModelException(f"tensor '{name}' has dtype {array.dtype}, for which the protocol has no datatype")
+    if array.dtype.kind in "OSU" or not array.flags.c_contiguous:
+        # Triton copies these at once, so a model may reuse its buffer. One that is too large fails when it is sent.
+        with suppress(MemoryError):
+            require_memory(array.nbytes)
+            array = array.copy()
     return array
 
 
