@@ -136,18 +136,19 @@ async def embed(server: Server, model: str, cases: list[tuple[bytes, np.ndarray]
 
 def batching(options: argparse.Namespace) -> None:
     cases = sentences(4 * CONNECTIONS)
-    schedulers = {"batched": f"dynamic_batching {{ max_queue_delay_microseconds: {options.delay} }}", "single": ""}
+    batcher = f"dynamic_batching {{ max_queue_delay_microseconds: {options.delay} }}"
+    configs = {"batched": f"max_batch_size: {CONNECTIONS} {batcher}", "single": ""}  # a batch size alone would join too
     with tempfile.TemporaryDirectory() as repository:
-        for name, scheduler in schedulers.items():
+        for name, config in configs.items():
             Path(repository, name, "1").mkdir(parents=True)
             Path(repository, name, "1", "model.onnx").symlink_to(models.path("minilm"))
-            Path(repository, name, "config.pbtxt").write_text(f"max_batch_size: {CONNECTIONS} {scheduler}")
+            Path(repository, name, "config.pbtxt").write_text(config)
         with running(NETKILN, Path(repository)) as server:
 
             def load(model: str, seconds: float) -> Figures:
                 return uvloop.run(embed(server, model, cases, seconds))
 
-            contestants = {name: partial(load, name) for name in schedulers}
+            contestants = {name: partial(load, name) for name in configs}
             for warm_up in contestants.values():
                 warm_up(0.3)
             compare(f"MiniLM at {TOKENS} tokens, with dynamic batching", contestants, options.rounds, options.seconds)
