@@ -1,6 +1,7 @@
 """Puts the NumPy reference in place of generated code, so that a sweep of PyTorch's operators need not compile."""
 
 import ctypes
+import dataclasses
 import math
 from types import SimpleNamespace
 
@@ -18,7 +19,7 @@ def use_the_reference():
     def run(self, addresses, generator, found=None):
         if self.kernel.code is None:
             return
-        graph, unread, arrays = self.kernel.code.graph, self.kernel.extra_sizes, {}
+        graph, unread, arrays = self.kernel.code, self.kernel.extra_sizes, {}
         for value, address in zip(graph.inputs, [0] * unread + addresses, strict=False):
             shape = self._evaluate(value.shape)
             if address:
@@ -36,9 +37,9 @@ def use_the_reference():
                 found.append(tensor)
             ctypes.memmove(address, array.tobytes(), array.nbytes)
 
-    def code(graph):
-        buffers = len(graph.inputs) + len(graph.outputs) + 1
-        return SimpleNamespace(graph=graph, weights=np.zeros(1), manifest=SimpleNamespace(buffers=buffers))
+    def prepare(self, kernel, *rest):
+        without_code(self, dataclasses.replace(kernel, code=None), *rest)
+        self.kernel = kernel
 
     def model(program):
         graph = importer.import_program(importer.functional(program), {}, None)
@@ -46,6 +47,6 @@ def use_the_reference():
 
     kernels.disk = SimpleNamespace(capacity=int, fetch_or_build=lambda name, build, evicts: build())
     kernels.Build = lambda graph, target: SimpleNamespace(artifact=lambda: graph)
-    kernels.Code = backend_programs.Code = code
-    backend_programs.artifact_for = lambda graph: graph
-    launch.Launch.run, nk.compile = run, model
+    kernels.Code = backend_programs.Code = backend_programs.artifact_for = lambda graph: graph
+    without_code = launch.Launch.__init__
+    launch.Launch.__init__, launch.Launch.run, nk.compile = prepare, run, model

@@ -96,7 +96,17 @@ def test_a_compiled_optimiser(foreach):
 def test_operators_on_lists():
     def function(*xs):
         sums = torch._foreach_add(xs, xs[::-1], alpha=2), torch._foreach_addcmul(xs, xs, xs, [2, 3])
-        return *sums, torch._foreach_norm(xs, 1), torch._foreach_pow(2, xs), torch._foreach_maximum(xs, 0.5)
+        torch._amp_foreach_non_finite_check_and_unscale_(
+            scaled := [xs[0] / 0, xs[1] + 1], found := torch.zeros(1), xs[0][:1]
+        )
+        return (
+            *sums,
+            scaled,
+            found,
+            torch._foreach_norm(xs, 1),
+            torch._foreach_pow(2, xs),
+            torch._foreach_maximum(xs, 0.5),
+        )
 
     xs = torch.randn(3), torch.randn(3)
     assert_close(compiled(function, fullgraph=True)(*xs), function(*xs))

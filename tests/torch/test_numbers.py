@@ -37,6 +37,15 @@ def test_as_strided_on_results_and_in_place():
     assert_close((compiled(function)(ours[1:, 2:6]), ours), (function(theirs[1:, 2:6]), theirs))
 
 
+def test_as_strided_after_a_write_to_an_input():
+    def function(x):
+        x[0].add_(1)
+        return x.as_strided((4,), (3,))
+
+    ours, theirs = torch.arange(24.0).view(3, 8), torch.arange(24.0).view(3, 8)
+    assert_close(compiled(lambda x: function(x) * 2)(ours[1:, 2:6]), function(theirs[1:, 2:6]) * 2)
+
+
 def test_the_gradient_of_as_strided():
     def function(x):
         return (x[1:, 1:].as_strided((3, 3), (2, 1)) ** 2).sum()
@@ -90,7 +99,8 @@ def test_views_of_another_width():
 
 def test_spreads_at_extreme_scales():
     def function(x):
-        return x.std(), x.std(0), *torch.std_mean(x, 1, correction=0), x.var(1), torch.hypot(x, x), x.cumsum(1)
+        running = torch.stack([x, x, 1 / x]).cumprod(0)[2]
+        return x.std(), x.std(0), *torch.std_mean(x, 1, correction=0), x.var(1), torch.hypot(x, x), running
 
     ours = compiled(function)
     for scale in 1e36, 1e19, 1e-25:

@@ -16,7 +16,7 @@ from netkiln.base.dtypes import INT64, UINT8, Array, DType
 from netkiln.frontends.aten.dtypes import Weak, from_torch, tensor_of, to_torch
 from netkiln.frontends.aten.errors import Invalid, Missing, SymbolicSize
 from netkiln.frontends.aten.expressions import Expression
-from netkiln.frontends.aten.strides import OPERATORS, base_of, fills_storage, storage_order, viewed_by
+from netkiln.frontends.aten.strides import OPERATORS, base_of, has_own_storage, storage_order, viewed_by
 from netkiln.frontends.aten.symbols import SIZE_BITS, SYMBOLIC, Symbols, expression_of
 from netkiln.frontends.aten.translation import Translation, bind_inputs, size_names
 from netkiln.ir import Graph, Symbol, Value, dim
@@ -46,7 +46,7 @@ def _is_left_to_python(node: fx.Node) -> bool:
             and not isinstance(node.target, OpOverload)
             and node.target is not operator.getitem
         )
-    if node.target in OPERATORS and (base := base_of(node)).op != "placeholder" and not fills_storage(base.meta["val"]):
+    if node.target in OPERATORS and (base := base_of(node)).op != "placeholder" and not has_own_storage(base):
         return False  # the graph's results are dense, so the memory that it reads is only in the graph
     return viewed_by(node) is not None
 

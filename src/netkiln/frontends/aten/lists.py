@@ -32,10 +32,16 @@ def _for_each(op: OpOverload, function: Callable[..., Any], *args: Any, **kwargs
     return [function(*row, **kwargs) for row in rows]
 
 
+def _unscale(gradients: list[Tensor], found_inf: Tensor, inverse_scale: Tensor) -> tuple[list[Tensor], Tensor]:
+    for gradient in gradients:
+        found_inf = torch.where(gradient.isfinite().all(), found_inf, 1)
+    return [gradient * inverse_scale.reshape(()) for gradient in gradients], found_inf
+
+
 @functools.cache
 def list_decompositions() -> Mapping[OpOverload, Callable[..., Any]]:
     names = {name.partition(".")[0] for name in torch._C._dispatch_get_all_op_names() if name.startswith(_PREFIX)}
-    table: dict[OpOverload, Callable[..., Any]] = {}
+    table: dict[OpOverload, Callable[..., Any]] = {aten._amp_foreach_non_finite_check_and_unscale.default: _unscale}
     for name in names:
         single = name.removeprefix(_PREFIX)
         if function := _SPECIAL.get(single) or getattr(aten, single, None):

@@ -59,10 +59,22 @@ def storage_order(example: Tensor) -> tuple[int, ...] | None:
     return tuple(next(ordered) if size > 1 else axis for axis, size in enumerate(sizes))
 
 
-def fills_storage(example: Tensor) -> bool:
+def _fills_storage(example: Tensor) -> bool:
     nbytes = math.prod(map(_hint, example.shape)) * example.element_size()
     is_alone = _hint(example.storage_offset()) == 0 and _hint(example.untyped_storage().nbytes()) <= nbytes
     return is_alone and storage_order(example) is not None
+
+
+def _is_write(node: fx.Node) -> bool:
+    return getattr(node.target, "overloadpacket", None) in _WRITES
+
+
+def has_own_storage(node: Any) -> bool:
+    """Whether its storage holds just its elements in every run. An input's may hold more than when it was traced."""
+    while _is_write(node):
+        node = node.args[0]
+    is_part = viewed_by(node) is not None and not has_own_storage(base_of(node))
+    return node.op != "placeholder" and not is_part and _fills_storage(node.meta["val"])
 
 
 class Storage(NamedTuple):
@@ -90,8 +102,8 @@ class Memory:
     def as_strided_scatter(self, node: Any, arguments: Arguments) -> Value:
         source, storage = node.args[0], self._storage(node.args[0])
         places = self._places(source, storage, arguments)
-        self._storages[node] = _write(storage, places, converted(arguments["src"], storage.elements.dtype))
-        return ops.gather(self._storages[node].elements, [self._places(source, storage)])
+        written = self._storages[node] = self._written(node, storage, places, arguments["src"])
+        return _read(written, self._places(source, storage))
 
     def resize(self, node: Any, arguments: Arguments) -> Value:
         """What lies beyond the old storage is uninitialised, and so 0."""
@@ -110,6 +122,13 @@ class Memory:
             start = arguments.get("index", arguments.get("start"))
             position = 0 if start is None else dim.clamp(start + length * dim.at_least(-1, start), 0, length)
             self._symbols.bind(offset, first + position * stride)
+
+    def _written(self, node: Any, storage: Storage, places: Value, updates: Value) -> Storage:
+        """The result of a write starts where its first argument does, though the trace may not say so."""
+        written = _write(storage, places, converted(updates, storage.elements.dtype))
+        before, after = self._sizes([each.meta["val"].storage_offset() for each in (node.args[0], node)])
+        moved = tensor_of((before - after) * storage.elements.dtype.itemsize)
+        return written._replace(shift=moved if storage.shift is None else storage.shift + moved)
 
     def _sizes(self, sizes: Sequence[Any]) -> list[Size]:
         return [self._symbols.size(expression_of(size)) for size in sizes]
@@ -148,11 +167,11 @@ class Memory:
         if node.op == "placeholder" and self._supply:
             elements, offset = self._supply(node)
             return Storage(elements, (offset - self._sizes([example.storage_offset()])[0]) * example.element_size())
-        value, is_write = self._look_up(node), getattr(node.target, "overloadpacket", None) in _WRITES
-        if is_write and (not fills_storage(example) or base_of(node.args[0]).op == "placeholder"):
+        value = self._look_up(node)
+        if _is_write(node) and not has_own_storage(node):
             storage = self._storage(node.args[0])
-            return _write(storage, self._places(node.args[0], storage), value)
-        if fills_storage(example):
+            return self._written(node, storage, self._places(node.args[0], storage), value)
+        if _fills_storage(example):
             return Storage(flat(ops.transpose(value, storage_order(example) or ())))
         layout = self._layout(example)
         reach = sum((size - 1) * stride for size, stride in zip(layout["size"], layout["stride"], strict=True))

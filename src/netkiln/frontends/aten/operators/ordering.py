@@ -93,7 +93,10 @@ def _register_running_total(name: str, combine: Reducer) -> None:
     @aten_op(name)
     def lowering(x: Value, axis: int, *, dtype: torch.dtype | None = None) -> Value:
         target = total_type(x, dtype)
-        totals = ops.cumulative(computing(at_least_1d(x), target), combiner(combine, target), axis_of(axis, x.rank))
+        terms = computing(at_least_1d(x), target)
+        if combine == "multiply" and target == dtypes.FLOAT32:  # as on the CPU, it may leave float32's range and return
+            terms = ops.cast(terms, dtypes.FLOAT64)
+        totals = ops.cumulative(terms, combiner(combine, target), axis_of(axis, x.rank))
         return ops.reshape(ops.cast(totals, target), x.shape)
 
 
