@@ -4,7 +4,7 @@ import llvmlite.binding as llvm
 import pytest
 
 import netkiln as nk
-from netkiln.base import cpu, features
+from netkiln.base import features, system
 from netkiln.lang import targets
 from netkiln.lang.targets import NAMED, resolve, with_bfloat16
 from netkiln.remote.detection import detect
@@ -57,7 +57,7 @@ def arm_host(monkeypatch):
 
     def become(cpuinfo):
         monkeypatch.setattr(llvm, "get_process_triple", lambda: "aarch64-unknown-linux-gnu")
-        monkeypatch.setattr(cpu, "cpuinfo", lambda: cpuinfo)
+        monkeypatch.setattr(system, "cpuinfo", lambda: cpuinfo)
         forget()
 
     def forget():
@@ -86,6 +86,6 @@ def test_an_arm_host_uses_and_accepts_what_it_has(arm_host):
 
 def test_a_mac_has_what_its_cpus_name_implies(arm_host, monkeypatch):
     arm_host("")
-    monkeypatch.setattr("sys.platform", "darwin")
+    monkeypatch.setattr(system, "IS_MACOS", True)
     monkeypatch.setattr(llvm, "get_host_cpu_name", lambda: "apple-m2")
     assert targets.host().features == ("dotprod", "fullfp16", "i8mm")

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any, NoReturn
 
 from netkiln.api.hub import local_file
-from netkiln.base import cpu
+from netkiln.base import system
 from netkiln.base.dtypes import Array
 from netkiln.base.errors import InputError
 from netkiln.base.files import PathLike
@@ -80,7 +80,7 @@ class CompiledModel(ArtifactModel):
 
 def thread_count(threads: int | None) -> int:
     if threads is None:
-        return cpu.default_threads()
+        return system.default_threads()
     if not hasattr(threads, "__index__") or not 1 <= threads <= MAX_THREADS:
         raise InputError(f"threads must be a whole number from 1 to {MAX_THREADS}, not {threads!r}")
     return operator.index(threads)

@@ -2,13 +2,12 @@
 
 import ctypes
 import re
-import sys
 from collections.abc import Collection, Sequence
 from functools import cache
 
 import llvmlite.binding as llvm
 
-from netkiln.base import cpu
+from netkiln.base import cpu, system
 from netkiln.base.implied import implied_features
 
 _X86_RESPELLED = {
@@ -89,9 +88,9 @@ def host_features() -> frozenset[str]:
     if cpu.architecture_of(triple) != "aarch64":
         return frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
     # On ARM, LLVM's own detection leaves out the dot products.
-    if sys.platform == "darwin":
+    if system.IS_MACOS:
         return frozenset(implied_features(triple, llvm.get_host_cpu_name(), "", "", list(_AARCH64)))
-    return in_cpuinfo("aarch64", cpu.cpuinfo()) or _in_auxiliary_vector()
+    return in_cpuinfo("aarch64", system.cpuinfo()) or _in_auxiliary_vector()
 
 
 def _in_auxiliary_vector() -> frozenset[str]:

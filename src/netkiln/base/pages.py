@@ -1,12 +1,11 @@
 """Memory that comes straight from the system, and goes straight back."""
 
-import ctypes
 import gc
 import mmap
-from contextlib import suppress
 
 import numpy as np
 
+from netkiln.base import system
 from netkiln.base.dtypes import Array
 
 _HUGE_PAGE = 2 * 1024 * 1024
@@ -18,10 +17,9 @@ def fresh_pages(nbytes: int) -> Array:
 
 
 def release_free_memory() -> None:
-    """Frees what only cycles hold, such as a graph's weights, and has glibc hand its free pages back."""
+    """Frees what only cycles hold, such as a graph's weights, and hands the heap's free pages back."""
     gc.collect()
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
+    system.trim_heap()
 
 
 def mapped_length(nbytes: int) -> int:
@@ -31,7 +29,6 @@ def mapped_length(nbytes: int) -> int:
 
 def map_pages(nbytes: int) -> mmap.mmap:
     pages = mmap.mmap(-1, mapped_length(nbytes), flags=mmap.MAP_PRIVATE)
-    if nbytes >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
-        with suppress(OSError):
-            pages.madvise(mmap.MADV_HUGEPAGE)
+    if nbytes >= _HUGE_PAGE:
+        system.prefer_huge_pages(pages)
     return pages

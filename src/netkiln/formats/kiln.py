@@ -19,7 +19,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from netkiln.base import cpu, dtypes
+from netkiln.base import dtypes, system
 from netkiln.base.dtypes import Array, DType
 from netkiln.base.errors import FileError
 from netkiln.base.files import PathLike, reading, writing
@@ -135,7 +135,7 @@ def read(path: PathLike) -> Artifact:
 def _private_copy(file: BinaryIO) -> memoryview:
     """A mapping would change with the file, and end the process with SIGBUS if `cp` truncated it."""
     nbytes = os.fstat(file.fileno()).st_size
-    if nbytes > cpu.memory_bytes():
+    if nbytes > system.memory_bytes():
         raise FileError(f"'{file.name}' has {nbytes:,} bytes, which do not fit in memory")
     data = fresh_pages(nbytes).data
     file.seek(0)

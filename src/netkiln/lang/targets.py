@@ -10,7 +10,7 @@ from functools import cache
 
 import llvmlite.binding as llvm
 
-from netkiln.base import cpu, implied
+from netkiln.base import cpu, implied, system
 from netkiln.base.errors import InputError, UnsupportedError
 from netkiln.base.features import DETECTABLE, host_features, needed, worth_using
 from netkiln.lang.target import NAMED, Target
@@ -34,10 +34,10 @@ def host() -> Target:
     """The best named target that this CPU runs, with its own cache size and dot-product instructions."""
     triple = llvm.get_process_triple()
     named = _base_target(cpu.architecture_of(triple))
-    if named is None or platform.system() == "Windows":
+    if named is None:
         raise UnsupportedError(f"netkiln cannot run models on {platform.system()} on {platform.machine()}")
     named = NAMED[cpu.x86_level(host_features())] if named.architecture == "x86_64" else named
-    return replace(_extended(named, host_features()), triple=triple, l2_bytes=cpu.l2_cache_bytes() or named.l2_bytes)
+    return replace(_extended(named, host_features()), triple=triple, l2_bytes=system.l2_cache_bytes() or named.l2_bytes)
 
 
 def with_bfloat16(target: Target) -> Target:

@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-from netkiln.base import cpu
+from netkiln.base import system
 from netkiln.base.errors import UnsupportedError
 from netkiln.remote.channel import Channel
 from netkiln.remote.detection import EMULATORS, Processor, detect, emulated_by
@@ -47,4 +47,4 @@ def under_qemu(name: str) -> LocalTransport:
 
 
 def _own_processor() -> Processor:
-    return detect(platform.system(), platform.machine(), cpu.cpuinfo())
+    return detect(platform.system(), platform.machine(), system.cpuinfo())

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from netkiln.base import cpu
+from netkiln.base import system
 from netkiln.base.dtypes import INT64, Array, DType
 from netkiln.base.errors import InputError
 from netkiln.formats.kiln import Artifact, TensorInfo
@@ -118,7 +118,7 @@ class Runner:
         sizes = zip(shape, declared.shape, strict=True)
         if answered != position or not all(n >= 0 if isinstance(want, str) else n == want for n, want in sizes):
             raise ProtocolError(f"output '{declared.name}' cannot have the shape {tuple(shape)}")
-        if math.prod(filter(None, shape)) * declared.dtype.itemsize > (cpu.memory_bytes() if all(shape) else 2**62):
+        if math.prod(filter(None, shape)) * declared.dtype.itemsize > (system.memory_bytes() if all(shape) else 2**62):
             raise BoardError(f"output '{declared.name}' would have the shape {tuple(shape)}, which is too large")
         return self._receive_array(shape, declared.dtype)
 

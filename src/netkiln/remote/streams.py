@@ -12,6 +12,7 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 
+from netkiln.base import system
 from netkiln.remote.protocol import BoardError, foreign_text
 
 _CHUNK = 2**18
@@ -81,11 +82,7 @@ class SocketStream(Stream):
         self._socket = connection
         with suppress(OSError):
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            # An idle peer that loses its power or its cable never says so.
-            connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-            for name, value in (("TCP_KEEPIDLE", 30), ("TCP_KEEPINTVL", 10), ("TCP_KEEPCNT", 6)):
-                if hasattr(socket, name):
-                    connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+            system.keep_alive(connection)
 
     def interrupt(self) -> None:
         with suppress(OSError):

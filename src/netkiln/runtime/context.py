@@ -10,7 +10,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from netkiln.base import cpu
+from netkiln.base import system
 from netkiln.base.dtypes import Array
 from netkiln.base.errors import InputError
 from netkiln.base.pages import fresh_pages, map_pages
@@ -132,7 +132,7 @@ class Context:
     def reserve(self, buffer: int, nbytes: int, keep: int) -> int:
         old, output = self._memory[buffer], buffer - self._first_output
         # The system would grant more than it has, and kill the process when the pages are touched.
-        room = cpu.memory_bytes() - keep
+        room = system.memory_bytes() - keep
         if nbytes >= _LARGE:
             room -= sum(each.nbytes for each in self._memory if each is not None and each is not old)
         if nbytes > room:

@@ -10,7 +10,7 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
-from netkiln.base import cpu
+from netkiln.base import cpu, system
 from netkiln.base.dtypes import Array
 from netkiln.base.errors import FileError, UnsupportedError
 from netkiln.base.features import DETECTABLE, host_features, needed
@@ -20,7 +20,7 @@ from netkiln.formats.kiln import Manifest
 
 
 def _platform(triple: str) -> tuple[str, str]:
-    return cpu.architecture_of(triple), "macOS" if "apple" in triple else "Linux"
+    return cpu.architecture_of(triple), system.system_of(triple)
 
 
 def check_runs_here(manifest: Manifest) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from netkiln.api.model import Model
 from netkiln.api.model import load as load_kiln
-from netkiln.base import cpu
+from netkiln.base import system
 from netkiln.base.dtypes import Array
 from netkiln.base.errors import CancelledError, Error, InputError
 from netkiln.base.pages import release_free_memory
@@ -39,7 +39,7 @@ def _open(setup: Setup) -> Model:
         config.parameters["intra_op_thread_count"].string_value if "intra_op_thread_count" in config.parameters else ""
     )
     instances = sum(max(group.count, 1) for group in config.instance_group) or 1
-    threads = setup.core.options.threads or max(cpu.default_threads() // instances, 1)
+    threads = setup.core.options.threads or max(system.default_threads() // instances, 1)
     threads = (int(asked) if asked.isdecimal() else 0) or threads
     if is_kiln(setup.file):
         return load_kiln(setup.file, threads=threads)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from netkiln.base import cpu
+from netkiln.base import system
 from netkiln.serve.catalog import Catalog
 from netkiln.serve.control import Control
 from netkiln.serve.custom_metrics import CustomMetrics
@@ -34,7 +34,7 @@ class Core:
         self.catalog = Catalog(options.repositories, options.exit_timeout_seconds)
         self.control = Control(self)
         self._waits = Waits()
-        self._bytes_free = self._byte_budget = min(2**31, cpu.memory_bytes() // 4)
+        self._bytes_free = self._byte_budget = min(2**31, system.memory_bytes() // 4)
         self._has_started = False
 
     async def start(self) -> None:

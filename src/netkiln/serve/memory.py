@@ -1,12 +1,10 @@
 """Whether large data fits in memory. It stays light, for models' processes."""
 
-import mmap
 from contextlib import suppress
-from pathlib import Path
 
 import numpy as np
 
-from netkiln.base import cpu
+from netkiln.base import system
 from netkiln.base.dtypes import Array
 
 ALWAYS_FITS = 2**22  # bytes. Asking the system would cost a smaller reply more than writing it
@@ -27,7 +25,7 @@ def require_memory(nbytes: int) -> None:
     """
     if nbytes < ALWAYS_FITS:
         return
-    if nbytes <= _SHARE_OF_FREE * _free_bytes():
+    if nbytes <= _SHARE_OF_FREE * system.free_bytes():
         with suppress(MemoryError):
             np.empty(nbytes, np.uint8)  # it touches no page, and tries the limits on the address space
             return
@@ -36,13 +34,3 @@ def require_memory(nbytes: int) -> None:
 
 def describe_shortage(error: MemoryError) -> str:
     return f"the request's data is too large for the server: {str(error) or 'it ran out of memory'}"
-
-
-def _free_bytes() -> int:
-    """What the machine has to spare, or what this process leaves of its cgroup's limit."""
-    try:
-        resident = int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
-        available = int(Path("/proc/meminfo").read_text().partition("MemAvailable:")[2].split()[0]) * 1024
-    except (OSError, IndexError):  # not Linux
-        return cpu.memory_bytes()
-    return min(available, cpu.memory_bytes() - resident)

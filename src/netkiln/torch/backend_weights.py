@@ -6,12 +6,12 @@ copy-on-write, and it clears the mark before it lets anything write there. With 
 
 import hashlib
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from netkiln.base import system
 from netkiln.frontends.aten.translation import array_of
 
 read_address = Tensor.const_data_ptr  # type: ignore[attr-defined]  # `data_ptr` would clear the mark
@@ -28,23 +28,12 @@ def mark(tensor: Tensor) -> bool:
     own_uses = _SOLE_USE + (tensor._base is not None)
     if storage.is_shared() or not (storage.resizable() or torch._C._storage_Use_Count(storage._cdata) == own_uses):
         return False
-    if not storage.resizable() and _is_privately_mapped(read_address(tensor)):
+    if not storage.resizable() and system.is_privately_mapped(read_address(tensor)):
         _read_into_memory(storage)
     with suppress(RuntimeError):  # for memory that is not PyTorch's own
         tensor.detach()._lazy_clone()
         storage.netkiln_mark = object()  # a new one each time, for another program that watches the same storage
     return bool(_is_marked(tensor))
-
-
-def _is_privately_mapped(address: int) -> bool:
-    """Whether the memory is this process's own copy of a file, as after loading a checkpoint."""
-    with suppress(OSError):
-        for line in Path("/proc/self/maps").read_text(errors="replace").splitlines():
-            span, permissions, _, _, inode, *_ = line.split()
-            start, end = (int(each, 16) for each in span.split("-"))
-            if start <= address < end:
-                return permissions.endswith("p") and inode != "0"
-    return False
 
 
 def _read_into_memory(storage: Any) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, UntypedStorage
 
-from netkiln.base import cpu
+from netkiln.base import system
 from netkiln.base.dtypes import Array
 from netkiln.base.limits import MAX_SIZE
 from netkiln.base.pages import map_pages, mapped_length
@@ -42,7 +42,7 @@ class _Loan:
     def __init__(self, pages: mmap.mmap) -> None:
         self.pages = pages
 
-    def __del__(self, free: Any = _free, limit: int = cpu.memory_bytes() // _POOLED_SHARE) -> None:
+    def __del__(self, free: Any = _free, limit: int = system.memory_bytes() // _POOLED_SHARE) -> None:
         # The defaults outlive this module's globals, which go early when the interpreter exits.
         if not hasattr(self, "pages"):  # Ctrl-C came as it was being made
             return
@@ -71,7 +71,7 @@ def allocate(nbytes: int) -> tuple[int, object]:
 
 def _map(nbytes: int, length: int) -> mmap.mmap:
     # The system would grant more than it has, and kill the process when the pages are touched.
-    if nbytes <= cpu.memory_bytes():
+    if nbytes <= system.memory_bytes():
         try:
             return map_pages(length)
         except OSError:

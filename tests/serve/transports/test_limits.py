@@ -91,7 +91,7 @@ def test_a_reply_too_large_for_memory_fails_alone(server, stub):
 
 
 def test_memory_that_is_promised_but_not_there_is_not_used(monkeypatch):
-    monkeypatch.setattr(memory.cpu, "memory_bytes", lambda: MIB)  # a container's limit, which is already spent
+    monkeypatch.setattr(memory.system, "memory_bytes", lambda: MIB)  # a container's limit, which is already spent
     with pytest.raises(MemoryError, match="more than is free"):
         write_response(Request("m"), Response({"y": np.zeros(MIB)}), Wishes())
 

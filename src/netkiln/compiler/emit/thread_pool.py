@@ -9,6 +9,7 @@ If another call has the pool, the caller works alone.
 from enum import IntEnum
 from functools import cache
 
+from netkiln.base import system
 from netkiln.base.dtypes import BOOL, INT32, INT64, UINT8
 from netkiln.base.limits import MAX_THREADS
 from netkiln.formats import abi
@@ -58,7 +59,7 @@ def _libc(k: Kernel, name: str, *arguments: Expr | Pointer) -> Expr:
 
 def _clock(module: Module) -> Function:
     def write(k: Kernel) -> None:
-        time, monotonic = k.stack(k.target.word, 4), 6 if "apple" in k.target.triple else 1
+        time, monotonic = k.stack(k.target.word, 4), system.monotonic_clock(k.target.triple)
         _libc(k, "clock_gettime", k.constant(monotonic, INT32), time)
         k.leave(time[0].to(INT64) * 10**9 + time[1].to(INT64))
 

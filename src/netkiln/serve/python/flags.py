@@ -2,7 +2,8 @@
 
 import mmap
 import os
-import tempfile
+
+from netkiln.base import system
 
 MAX_OPEN_REQUESTS = 1 << 20  # only the pages that are touched take memory
 MAX_DIRECT_BATCH_SIZE = 1023
@@ -20,11 +21,7 @@ def tally_place(batch_size: int, has_failed: bool) -> int:
 
 
 def create_file() -> int:
-    if hasattr(os, "memfd_create"):
-        descriptor = os.memfd_create("netkiln-flags")
-    else:
-        descriptor, path = tempfile.mkstemp()
-        os.unlink(path)
+    descriptor = system.nameless_file("netkiln-flags")
     os.ftruncate(descriptor, _SIZE)
     return descriptor
 

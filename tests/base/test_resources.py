@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from netkiln.base import cpu
+from netkiln.base import system
 
 MIB = 1 << 20
 NO_LIMIT = 9223372036854771712
@@ -53,7 +53,7 @@ LAYOUTS = {
 def test_the_tightest_cgroup_limit_holds(layout, monkeypatch):
     membership, mounts, settings = LAYOUTS[layout]
     files = {"/proc/self/cgroup": membership, "/proc/self/mountinfo": mounts, **settings}
-    monkeypatch.setattr(cpu, "_read", lambda path: str(files.get(str(path), "")))
+    monkeypatch.setattr(system, "_read", lambda path: str(files.get(str(path), "")))
     monkeypatch.setattr(os, "sched_getaffinity", lambda process: range(16))
-    assert cpu.default_threads() == 3
-    assert cpu.memory_bytes.__wrapped__() == 64 * MIB
+    assert system.default_threads() == 3
+    assert system.memory_bytes.__wrapped__() == 64 * MIB
