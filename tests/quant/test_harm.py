@@ -75,6 +75,14 @@ def test_rows_beside_an_outlier_get_scales_of_their_own_and_no_bias_from_it():
     assert error_of(*both(graph, int8)) < 0.03
 
 
+def test_the_channels_are_not_balanced_for_one_loud_sample():
+    graph, samples = graph_of(dense(ops.relu(dense(rows(), 1)), 2)), list(noise(40, 1, WIDTH, seed=1))
+    samples[0] = samples[0] * 1e4
+    int8, in_float = quantized(graph, samples)
+    assert in_float == [False, False]
+    assert error_of(*both(graph, int8)) < 0.03
+
+
 def test_a_table_with_a_large_mean_stays_in_float():
     graph = graph_of(ops.take(ops.constant(noise(4096, 64) + 300), ops.placeholder("x", ["count"], "int64"), 0))
     assert quantized(graph, [np.arange(9)])[1] == [True]

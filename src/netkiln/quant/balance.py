@@ -10,6 +10,7 @@ import numpy as np
 
 from netkiln.base.dtypes import FLOAT32, Array
 from netkiln.formats.calibration import rounded
+from netkiln.quant import spread
 from netkiln.quant.sites import Site
 from netkiln.quant.statistics import Moments
 
@@ -18,10 +19,16 @@ _WORTHWHILE = 0.9  # of the noise without scales
 _ACTIVATION_STEPS, _WEIGHT_STEPS = 180, 100  # from zero to the peak, typically
 
 
-def choose_channel_scales(
-    sites: Sequence[Site], moments: Moments, early_peaks: Array, *, has_other_readers: bool
-) -> Array:
+def choose_channel_scales(sites: Sequence[Site], by_sample: Sequence[Moments], *, has_other_readers: bool) -> Array:
     """Each recipe is made from the early samples and judged on all, so that one that fits its samples only loses."""
+    # A sample that is far louder than the rest would have the channels balanced for it alone.
+    powers = np.square([each.peaks.max() for each in by_sample], dtype=np.float64)
+    factors = spread.weights_under(spread.ceiling_of(powers), powers) ** 0.5
+    moments = Moments(sites[0].input_channels)
+    for position, (each, factor) in enumerate(zip(by_sample, factors, strict=True)):
+        moments.absorb(each, factor)
+        if position == len(by_sample) // 4:
+            early_peaks = moments.peaks
     even = np.ones_like(moments.peaks)
     readers = [_Reader(site) for site in sites]
     # To other readers, a channel may matter whose weights here are small.

@@ -113,15 +113,13 @@ class _Calibrator:
 
     def balance(self, samples: list[Sample]) -> None:
         self.on_progress("Balancing the channels")
-        moments = {value: Moments(sites[0].input_channels) for value, sites in self.readers.items()}
+        moments = {value: [Moments(sites[0].input_channels) for _ in samples] for value, sites in self.readers.items()}
         for position, sample in enumerate(samples):
             for value, rows in self.probe.watch(sample):
-                moments[value].add(rows)
-            if position == len(samples) // 4:
-                early_peaks = {value: each.peaks for value, each in moments.items()}
+                moments[value][position].add(rows)
         for value, sites in self.readers.items():
             may_be_replaced = self.graph.uses[value] > len(sites) and any(site.is_convolution for site in sites)
-            scales = choose_channel_scales(sites, moments[value], early_peaks[value], has_other_readers=may_be_replaced)
+            scales = choose_channel_scales(sites, moments[value], has_other_readers=may_be_replaced)
             self.sources[value] = Source(sites, scales)
 
     def measure_noise(self) -> None:

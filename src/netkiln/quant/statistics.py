@@ -56,6 +56,13 @@ class Moments:
         self._sums += rows.sum(0, dtype=np.float64)
         self._squares += np.einsum("rc,rc->c", rows, rows)
 
+    def absorb(self, other: "Moments", factor: float) -> None:
+        """Adds the other's rows, each times `factor`."""
+        self.rows += other.rows
+        self.peaks = np.maximum(self.peaks, other.peaks * np.float32(factor))
+        self._sums += other._sums * factor
+        self._squares += other._squares * factor**2
+
     @property
     def means(self) -> Array:
         return self._sums / max(self.rows, 1)
