@@ -68,9 +68,8 @@ class Memory:
 
     def reserve(self, allocation: Allocation, factors: Shape, origin: str, keep: Size = 0) -> Action:
         assert allocation.buffer is not None
-        return Reserve(
-            allocation.location.register, allocation.buffer, factors, self._plan.checks.add(origin, TOO_LARGE), keep
-        )
+        check = self._plan.checks.add(origin, TOO_LARGE)
+        return Reserve(allocation.location.register, allocation.buffer, factors, check, keep)
 
     def release(self, allocation: Allocation) -> None:
         if allocation.is_shared:

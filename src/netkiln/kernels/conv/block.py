@@ -58,9 +58,8 @@ class FusedBlock:
     def band(self) -> Size:
         """How many lines of results are made at a time."""
         (before, after), window = self.line_bytes, self.window.kernel.window
-        room = self.target.l2_bytes // 2 - before * (
-            window.spans[0] - window.strides[0]
-        )  # less the lines that bands share
+        shared_lines = window.spans[0] - window.strides[0]
+        room = self.target.l2_bytes // 2 - before * shared_lines
         return dim.clamp(room // (before * window.strides[0] + after), 1, _MOST_LINES)
 
     @property
@@ -90,9 +89,11 @@ class FusedBlock:
         with launch.units() as unit:
             picture, segment = split_index(k, unit, [pictures, self.segments])
             start, count = share(k.size(height), k.size(self.segments), segment)
-            low, high, y = k.variable(0), k.variable(0), k.variable(start)  # lines from low up to high are kept
+            low, high = k.variable(0), k.variable(0)  # the input's lines from low up to high are kept
+            y = k.variable(start)
             with k.loop_while(lambda: y.value < start + count):
-                lines, top = lesser_of(start + count - y.value, band), picture * k.size(height) + y.value
+                lines = lesser_of(start + count - y.value, band)
+                top = picture * k.size(height) + y.value
                 needed, end = self._lines_under(k, picture, y.value, lines)
                 pointers = {BEFORE: kept + -needed * before, AFTER: results + -top * after}
                 if self.first:
