@@ -10,8 +10,9 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from benchmarks import engines
-from netkiln.serve.core import Core, Options
+from netkiln.serve.core import Core
 from netkiln.serve.messages import Request
+from netkiln.serve.options import Options
 from tests.serve.python_models import infer
 
 EXAMPLE = Path(__file__).parents[2] / "examples/embeddings"

@@ -9,8 +9,9 @@ from contextlib import asynccontextmanager
 import numpy as np
 import uvloop
 
-from netkiln.serve.core import Core, Options
+from netkiln.serve.core import Core
 from netkiln.serve.messages import Request
+from netkiln.serve.options import Options
 
 # The request carries the code to run, so that one process serves many tests.
 SCRIPTED = """

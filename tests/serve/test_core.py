@@ -10,8 +10,9 @@ import pytest
 
 import netkiln as nk
 from netkiln.serve.config import as_json
-from netkiln.serve.core import Core, Options
+from netkiln.serve.core import Core
 from netkiln.serve.messages import Request, ServeError, Status
+from netkiln.serve.options import Options
 from netkiln.serve.scheduling import count_to_run
 from tests.frontends.onnx_models import parse
 from tests.serve.python_models import infer

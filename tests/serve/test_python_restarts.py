@@ -95,7 +95,8 @@ def test_a_busy_model_dies_with_the_server(tmp_path):
     write(tmp_path, "m", "def initialize(self, args): print('busy'); wait_for('never')")
     program = f"""
 import asyncio, pathlib
-from netkiln.serve.core import Core, Options
+from netkiln.serve.core import Core
+from netkiln.serve.options import Options
 asyncio.run(Core(Options([pathlib.Path({str(tmp_path)!r})])).start())
 """
     with subprocess.Popen([sys.executable, "-c", program], stdout=subprocess.PIPE) as server:

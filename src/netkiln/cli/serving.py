@@ -124,8 +124,8 @@ def serve(
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
     from netkiln.api.hub import local_file
     from netkiln.cli.operators import load_operators
-    from netkiln.serve.core import Options
     from netkiln.serve.main import run
+    from netkiln.serve.options import Options
     from netkiln.serve.settings import Endpoint, Settings, Tls
     from netkiln.serve.token_file import read_token
 

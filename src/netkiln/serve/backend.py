@@ -1,19 +1,14 @@
 """What the core and a back end need of each other. Everything here happens on the server's event loop."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 from netkiln.serve.completion import complete
 from netkiln.serve.messages import Request
 from netkiln.serve.signature import Signature
 from netkiln.serve.statistics import Statistics
-
-if TYPE_CHECKING:
-    from netkiln.serve.core import Core
 
 
 class Instance(Protocol):
@@ -39,9 +34,8 @@ class Instance(Protocol):
 
 @dataclass
 class Setup:
-    """A back end's `async def load(setup) -> list[Instance]` is given this, and raises `Error` if it cannot."""
+    """A back end's `load` is given this. It returns the instances, or raises `Error`."""
 
-    core: Core
     name: str
     version: int
     folder: Path  # the model's, which has the version's in it

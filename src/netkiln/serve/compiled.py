@@ -24,22 +24,22 @@ _TIDY_SECONDS = 0.25
 _tidying: asyncio.TimerHandle | None = None
 
 
-async def load(setup: Setup) -> list[Instance]:
+async def load(setup: Setup, threads: int | None) -> list[Instance]:
     try:
-        model = await asyncio.to_thread(_open, setup)
+        model = await asyncio.to_thread(_open, setup, threads)
     finally:
         _tidy_soon(asyncio.get_running_loop())
     configure(setup, model)
     return [_Runner(model) for _ in range(setup.instance_count)]
 
 
-def _open(setup: Setup) -> Model:
+def _open(setup: Setup, threads: int | None) -> Model:
     config = setup.config
     asked = (
         config.parameters["intra_op_thread_count"].string_value if "intra_op_thread_count" in config.parameters else ""
     )
     instances = sum(max(group.count, 1) for group in config.instance_group) or 1
-    threads = setup.core.options.threads or max(system.default_threads() // instances, 1)
+    threads = threads or max(system.default_threads() // instances, 1)
     threads = (int(asked) if asked.isdecimal() else 0) or threads
     if is_kiln(setup.file):
         return load_kiln(setup.file, threads=threads)

@@ -1,7 +1,5 @@
 """Model control: loading at the start, on request, and when the repository changes."""
 
-from __future__ import annotations
-
 import asyncio
 import json
 import logging
@@ -9,15 +7,14 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from netkiln.base.errors import Error
 from netkiln.serve.config import ModelConfig, merge_json
+from netkiln.serve.host import Host
+from netkiln.serve.loading import ModelFiles
 from netkiln.serve.messages import ServeError, Status
-from netkiln.serve.repository import ModelFiles, check_name, find_models, fingerprint
-
-if TYPE_CHECKING:
-    from netkiln.serve.core import Core
+from netkiln.serve.options import Options
+from netkiln.serve.repository import check_name, find_models, fingerprint
 
 log = logging.getLogger("netkiln.serve")
 
@@ -25,8 +22,8 @@ _LOADS_AT_ONCE = 4
 
 
 class Control:
-    def __init__(self, core: Core) -> None:
-        self._core, self._catalog, self._options = core, core.catalog, core.options
+    def __init__(self, host: Host, options: Options) -> None:
+        self._host, self._catalog, self._options = host, host.catalog, options
         self._fingerprints: dict[str, object] = {}
         self._overrides: dict[str, str | None] = {}  # the configurations that serving models were sent with
         self._asked_for: set[str] = set()  # and not loaded only as a step
@@ -37,7 +34,7 @@ class Control:
         options = self._options
         if options.file:
             files = ModelFiles.of_file(options.file)
-            self._catalog.install(files.name, await files.load(self._core))
+            self._catalog.install(files.name, await files.load(self._host, options.threads))
         names = list(find_models(options.repositories))
         await self._load_all(names if options.control != "explicit" or "*" in options.load else options.load)
         self._catalog.failed_at_start = set(self._catalog.reasons)
@@ -121,7 +118,7 @@ class Control:
                     override = self._overrides.get(other) if is_serving else None
                     await self._load(other, override, needed_by=(*needed_by, name), renews_steps=renews_steps)
             async with self._locks[name]:
-                self._catalog.install(name, await model_files.load(self._core))
+                self._catalog.install(name, await model_files.load(self._host, self._options.threads))
                 self._overrides[name] = config_json
                 if not needed_by:
                     self._asked_for.add(name)

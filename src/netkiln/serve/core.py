@@ -1,28 +1,15 @@
 """The server without its transports, and the way of a request to its model."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Callable
 
 from netkiln.base import system
 from netkiln.serve.catalog import Catalog
 from netkiln.serve.control import Control
 from netkiln.serve.custom_metrics import CustomMetrics
 from netkiln.serve.messages import Request, Response, ServeError, Status
+from netkiln.serve.options import Options
 from netkiln.serve.served import ServedModel
 from netkiln.serve.waits import Waits
-
-
-@dataclass(frozen=True)
-class Options:
-    repositories: Sequence[Path] = ()
-    file: Path | None = None
-    control: str = "none"  # or "explicit" or "poll"
-    load: Sequence[str] = ()
-    poll_seconds: float = 15
-    threads: int | None = None
-    strict_readiness: bool = True
-    exit_timeout_seconds: float = 30
 
 
 class Core:
@@ -32,7 +19,7 @@ class Core:
         self.options = options
         self.custom_metrics = CustomMetrics()
         self.catalog = Catalog(options.repositories, options.exit_timeout_seconds)
-        self.control = Control(self)
+        self.control = Control(self, options)
         self._waits = Waits()
         self._bytes_free = self._byte_budget = min(2**31, system.memory_bytes() // 4)
         self._has_started = False

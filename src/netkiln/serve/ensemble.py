@@ -7,16 +7,14 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from netkiln.base.dtypes import Array
 from netkiln.serve.backend import Instance, Setup
 from netkiln.serve.completion import ConfigError
+from netkiln.serve.host import Router
 from netkiln.serve.messages import Parameters, Request, Response, ServeError, Status
 from netkiln.serve.signature import Port, Signature, fits
-
-if TYPE_CHECKING:
-    from netkiln.serve.core import Core
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +43,7 @@ class _Tensor(NamedTuple):
         return array[0, ...] if not is_batched and self.batch_size == 1 and array.shape[:1] == (1,) else array
 
 
-async def load(setup: Setup) -> list[Instance]:
+async def load(setup: Setup, router: Router) -> list[Instance]:
     steps = [
         _Step(
             each.model_name,
@@ -56,13 +54,13 @@ async def load(setup: Setup) -> list[Instance]:
         for each in setup.config.ensemble_scheduling.step
     ]
     signature = setup.complete()
-    _check_flow(setup.core, signature, steps)
+    _check_flow(router, signature, steps)
     policy = setup.config.model_transaction_policy
-    policy.decoupled = any(setup.core.catalog.find(step.model, step.version).is_decoupled for step in steps)
-    return [Ensemble(setup.core, signature, steps, policy.decoupled)]
+    policy.decoupled = any(router.catalog.find(step.model, step.version).is_decoupled for step in steps)
+    return [Ensemble(router, signature, steps, policy.decoupled)]
 
 
-def _check_flow(core: Core, signature: Signature, steps: list[_Step]) -> None:
+def _check_flow(router: Router, signature: Signature, steps: list[_Step]) -> None:
     known, waiting = dict(signature.inputs), list(steps)
 
     def check_type(tensor: str, port: Port) -> None:
@@ -78,7 +76,7 @@ def _check_flow(core: Core, signature: Signature, steps: list[_Step]) -> None:
             raise ConfigError(f"no input or earlier step gives the tensor '{tensor}'", f'"{tensor}"')
         waiting.remove(step)
         try:
-            model = core.catalog.find(step.model, step.version).signature
+            model = router.catalog.find(step.model, step.version).signature
         except ServeError as error:
             raise ConfigError(f"a step cannot run: {error}", f'"{step.model}"') from None
         inputs = (model.native or model).inputs
@@ -111,8 +109,8 @@ def _feeding(steps: list[_Step], tensors: set[str]) -> set[_Step]:
 class Ensemble:
     depth = 2**20  # the steps' own queues bound the work
 
-    def __init__(self, core: Core, signature: Signature, steps: list[_Step], is_decoupled: bool) -> None:
-        self.core, self.signature, self.steps, self.is_decoupled = core, signature, steps, is_decoupled
+    def __init__(self, router: Router, signature: Signature, steps: list[_Step], is_decoupled: bool) -> None:
+        self.router, self.signature, self.steps, self.is_decoupled = router, signature, steps, is_decoupled
         # A step that feeds no output at all is there for what else it does.
         self._always = set(steps) - _feeding(steps, set(signature.outputs))
 
@@ -126,7 +124,7 @@ class Ensemble:
 
     @property
     def is_ready(self) -> bool:
-        return all(self.core.catalog.is_model_ready(step.model, step.version) for step in self.steps)
+        return all(self.router.catalog.is_model_ready(step.model, step.version) for step in self.steps)
 
     def execute(self, batch: list[Request], done: Callable[[int], None]) -> None:
         (request,) = batch
@@ -173,18 +171,18 @@ class _Flow:
         return self.result is not None and self.result.error is not None
 
     def run(self, step: _Step, tensors: dict[str, _Tensor]) -> None:
-        outer, core = self.request, self.ensemble.core
+        outer, router = self.request, self.ensemble.router
         inner = replace(outer, model=step.model, version=step.version, inputs={}, outputs=tuple(step.outputs))
         inner.callers, inner.on_cancel, inner.batch_size, inner.started_ns = (*outer.callers, outer.model), None, 1, 0
         try:
-            signature = core.route(inner).signature
+            signature = router.route(inner).signature
             for name, tensor in step.inputs.items():
                 if (array := tensors[tensor].array) is not None:
                     if port := signature.inputs.get(name):
                         array = tensors[tensor].shaped_for(port.shape, signature.max_batch_size > 0)
                     inner.inputs[name] = array
             self.running.add(inner)
-            core.submit(inner, partial(self.receive, step, inner, signature))
+            router.submit(inner, partial(self.receive, step, inner, signature))
         except ServeError as error:
             self.running.discard(inner)
             self.fail_step(error)

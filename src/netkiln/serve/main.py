@@ -17,13 +17,14 @@ import uvloop
 
 from netkiln.base.errors import FileError, InputError, ModelError
 from netkiln.base.files import discard_drafts
-from netkiln.serve.core import Core, Options
+from netkiln.serve.core import Core
 from netkiln.serve.descriptors import connection_limits, raise_file_limit
 from netkiln.serve.grpc.listener import Listener as GrpcListener
 from netkiln.serve.http.app import App
 from netkiln.serve.http.listener import Listener as HttpListener
 from netkiln.serve.http.routes import Routes
 from netkiln.serve.metrics import Metrics
+from netkiln.serve.options import Options
 from netkiln.serve.settings import Endpoint, Settings, Tls
 
 log = logging.getLogger("netkiln.serve")

@@ -4,15 +4,10 @@ An instance that can make calls has a label, `MODEL/NUMBER`. A request's `caller
 it, with the names of any ensembles between them.
 """
 
-from __future__ import annotations
-
 from collections import Counter
-from typing import TYPE_CHECKING
 
 from netkiln.serve.messages import ServeError, Status
-
-if TYPE_CHECKING:
-    from netkiln.serve.served import ServedModel
+from netkiln.serve.served import ServedModel
 
 
 class Waits:

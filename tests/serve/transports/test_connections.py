@@ -13,11 +13,12 @@ import uvloop
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from netkiln.serve.core import Core, Options
+from netkiln.serve.core import Core
 from netkiln.serve.http import listener
 from netkiln.serve.http.app import App
 from netkiln.serve.http.connection import IDLE_CHECKS
 from netkiln.serve.http.routes import Routes
+from netkiln.serve.options import Options
 from netkiln.serve.settings import Settings
 from tests.serve.transports.servers import json_request, wait_until, write_repository
 

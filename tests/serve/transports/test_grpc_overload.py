@@ -11,8 +11,9 @@ import pytest
 import uvloop
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
-from netkiln.serve.core import Core, Options
+from netkiln.serve.core import Core
 from netkiln.serve.grpc import intake, listener
+from netkiln.serve.options import Options
 from netkiln.serve.settings import Settings
 from tests.serve.transports.servers import message, wait_until, write_repository
 

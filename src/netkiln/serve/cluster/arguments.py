@@ -8,7 +8,7 @@ from typing import Any
 from netkiln.base.errors import InputError, UnsupportedError
 from netkiln.base.limits import MAX_THREADS
 from netkiln.serve.cluster.core import NO_CONTROL
-from netkiln.serve.core import Options
+from netkiln.serve.options import Options
 from netkiln.serve.settings import MAX_BODY_BYTES, Settings
 from netkiln.serve.token_file import read_token
 

@@ -5,8 +5,9 @@ from collections.abc import Callable, Mapping
 
 from netkiln.base.errors import ModelError
 from netkiln.serve.control import Control
-from netkiln.serve.core import Core, Options
+from netkiln.serve.core import Core
 from netkiln.serve.messages import Request, Response, ServeError, Status
+from netkiln.serve.options import Options
 
 log = logging.getLogger("netkiln.serve")
 
@@ -23,7 +24,7 @@ _NO_SEQUENCES = (
 class ReplicaCore(Core):
     def __init__(self, options: Options) -> None:
         super().__init__(options)
-        self.control = _FixedControl(self)
+        self.control = _FixedControl(self, options)
 
     async def start(self) -> None:
         """Loads every model or none, so that all replicas serve the same ones."""

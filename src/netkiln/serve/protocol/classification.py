@@ -1,19 +1,13 @@
 """The classification extension: an output's largest values, as `value:index` or `value:index:label`."""
 
-from __future__ import annotations
-
 import math
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from netkiln.base.dtypes import Array
+from netkiln.serve.core import Core
 from netkiln.serve.memory import require_memory
-from netkiln.serve.messages import ServeError, datatype_of
-
-if TYPE_CHECKING:
-    from netkiln.serve.core import Core
-    from netkiln.serve.messages import Request
+from netkiln.serve.messages import Request, ServeError, datatype_of
 
 _SORTING_BYTES = 32  # for each score: as a double, negated, its index, and the sort's own
 _CLASS_BYTES = 256  # for each class, as Python's objects

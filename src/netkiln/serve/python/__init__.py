@@ -1,27 +1,15 @@
-"""The back end for `model.py`. Each instance is a process, which imports this package too, so it loads lazily.
+"""The back end for `model.py`. Each instance is a process, which imports this package too, so it stays light.
 
 In the server: `instance` (lining up and restarting), `process`, `link` and `switchboard` (a model's calls to others).
 In the model's process: `worker`, `execution`, `channel`, `caller` and `api`. In both: `wire`, `flags` and `direct`.
 """
 
-from __future__ import annotations
-
 import importlib
 import importlib.util
 import sys
 from types import ModuleType
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from netkiln.serve.backend import Instance, Setup
 
 API_NAME = "triton_python_backend_utils"
-
-
-async def load(setup: Setup) -> list[Instance]:
-    from netkiln.serve.python.instance import start_instances
-
-    return list(await start_instances(setup))
 
 
 def install() -> ModuleType:

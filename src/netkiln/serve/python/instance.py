@@ -15,6 +15,7 @@ from netkiln.base.errors import Error, FileError
 from netkiln.serve.backend import Setup
 from netkiln.serve.completion import fill_defaults, passive_flags
 from netkiln.serve.config import as_json, merge_json
+from netkiln.serve.host import Host
 from netkiln.serve.memory import describe_shortage
 from netkiln.serve.messages import Request, Response, ServeError, Status
 from netkiln.serve.python import wire
@@ -35,9 +36,9 @@ Batch = tuple[list[Request], Callable[[int], None]]
 
 
 class PythonInstance:
-    def __init__(self, setup: Setup, source: bytes, siblings: list[PythonInstance]) -> None:
+    def __init__(self, setup: Setup, host: Host, source: bytes, siblings: list[PythonInstance]) -> None:
         self.depth, self.label = 0, ""
-        self._setup, self._siblings = setup, siblings
+        self._setup, self._host, self._siblings = setup, host, siblings
         self._source = source  # a restart runs the code that was loaded, whatever has become of the file
         self._arguments: dict[str, str] = {}
         self._process: ModelProcess
@@ -62,7 +63,7 @@ class PythonInstance:
     async def spawn(self, config_to_complete: str | None = None) -> str | None:
         """Starts a process and imports the model. Returns what `auto_complete_config` made of the configuration."""
         setup = self._setup
-        self._process = ModelProcess(setup, self._receive, self._on_end)
+        self._process = ModelProcess(setup.name, self._host, self._receive, self._on_end)
         self._batches_finished = 0
         self.label = f"{setup.name}/{next(_PROCESS_NUMBERS)}"
         model = setup.name, self.label, str(setup.file.absolute()), self._source, log.isEnabledFor(logging.DEBUG)
@@ -238,14 +239,14 @@ class PythonInstance:
         self._setup.wake()
 
 
-async def start_instances(setup: Setup) -> list[PythonInstance]:
+async def start_instances(setup: Setup, host: Host) -> list[PythonInstance]:
     try:
         source = setup.file.read_bytes()
     except OSError as error:
         raise FileError(f"cannot read {setup.file}: {error.strerror}") from error
 
     instances: list[PythonInstance] = []
-    instances.append(PythonInstance(setup, source, instances))
+    instances.append(PythonInstance(setup, host, source, instances))
 
     async def start(instance: PythonInstance, place: tuple[str, str]) -> None:
         if instance is not instances[0]:
@@ -262,7 +263,7 @@ async def start_instances(setup: Setup) -> list[PythonInstance]:
             for group in setup.config.instance_group
             for index in range(group.count)
         ]
-        instances += [PythonInstance(setup, source, instances) for _ in places[1:]]
+        instances += [PythonInstance(setup, host, source, instances) for _ in places[1:]]
         for outcome in await asyncio.gather(*map(start, instances, places), return_exceptions=True):
             if outcome:
                 raise outcome

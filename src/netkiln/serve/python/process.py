@@ -11,7 +11,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Any
 
-from netkiln.serve.backend import Setup
+from netkiln.serve.host import Host
 from netkiln.serve.messages import ServeError, Status
 from netkiln.serve.python import flags, wire
 from netkiln.serve.python.direct.grants import Reception
@@ -26,7 +26,11 @@ _COMMAND = [sys.executable, "-P", "-B", "-u", "-m", "netkiln.serve.python.worker
 
 class ModelProcess:
     def __init__(
-        self, setup: Setup, on_replies: Callable[[list[wire.Reply], int | None], None], on_end: Callable[[str], None]
+        self,
+        name: str,
+        host: Host,
+        on_replies: Callable[[list[wire.Reply], int | None], None],
+        on_end: Callable[[str], None],
     ) -> None:
         self._on_replies, self._on_end = on_replies, on_end
         self._loop = asyncio.get_running_loop()
@@ -45,16 +49,16 @@ class ModelProcess:
             self.flags = flags.Flags(descriptors[-1])
             # In a session of its own, the terminal's Ctrl-C does not reach it while the server drains.
             self._process = subprocess.Popen(
-                [*_COMMAND, setup.name, *map(str, descriptors)],
+                [*_COMMAND, name, *map(str, descriptors)],
                 stdin=subprocess.DEVNULL,
                 pass_fds=descriptors,
                 start_new_session=True,
             )
         self.work = Link(work, self._receive, self._on_hangup)
         self.reception = Reception(self.work, callees_door, self.flags)
-        self.switchboard = Switchboard(setup.core, calls, callers_door, self.reception)
+        self.switchboard = Switchboard(host, calls, callers_door, self.reception)
         # A hang-up would not do as the only sign: the model's own children may keep its sockets open.
-        threading.Thread(target=self._watch, name=f"watch {setup.name}", daemon=True).start()
+        threading.Thread(target=self._watch, name=f"watch {name}", daemon=True).start()
 
     @property
     def has_ended(self) -> bool:

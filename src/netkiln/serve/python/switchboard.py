@@ -1,27 +1,23 @@
 """Carries out what a model's process asks of the server: inference on other models, loading and unloading."""
 
-from __future__ import annotations
-
 import asyncio
 import socket
 from collections.abc import Coroutine
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from netkiln.base.errors import Error
+from netkiln.serve.host import Host
 from netkiln.serve.memory import describe_shortage
 from netkiln.serve.messages import Request, Response, ServeError, Status
 from netkiln.serve.python import wire
 from netkiln.serve.python.direct.grants import Reception
 from netkiln.serve.python.link import Link
 
-if TYPE_CHECKING:
-    from netkiln.serve.core import Core
-
 
 class Switchboard:
-    def __init__(self, core: Core, connection: socket.socket, door: socket.socket, reception: Reception) -> None:
-        self._core, self._door, self._reception = core, door, reception
+    def __init__(self, host: Host, connection: socket.socket, door: socket.socket, reception: Reception) -> None:
+        self._host, self._door, self._reception = host, door, reception
         self._link = Link(connection, self._receive, on_hangup=lambda: None)
         self._open: dict[int, Request] = {}
         self._tasks: set[asyncio.Task[None]] = set()
@@ -51,24 +47,24 @@ class Switchboard:
                 case wire.CANCEL if key in self._open:
                     self._open[key].cancel()
                 case wire.IS_READY:
-                    self._respond(key, Response(parameters={"ready": self._core.catalog.is_model_ready(*arguments)}))
+                    self._respond(key, Response(parameters={"ready": self._host.catalog.is_model_ready(*arguments)}))
                 case wire.READ_METRIC:
-                    self._respond(key, Response(parameters={"value": self._core.custom_metrics.find(*arguments).value}))
+                    self._respond(key, Response(parameters={"value": self._host.custom_metrics.find(*arguments).value}))
                 case wire.UPDATE_METRIC:
                     identity, action, amount = arguments
-                    self._core.custom_metrics.find(*identity).update(action, amount)
+                    self._host.custom_metrics.find(*identity).update(action, amount)
                 case wire.WARN:
                     self._reception.warn_of_output(*arguments)
                 case wire.LOAD:
-                    self._start(key, self._core.control.load(*arguments))
+                    self._start(key, self._host.control.load(*arguments))
                 case wire.UNLOAD:
-                    self._start(key, self._core.control.unload(*arguments))
+                    self._start(key, self._host.control.unload(*arguments))
         except Exception as error:  # the model would wait for ever
             self._refuse(key, error)
 
     def _infer(self, key: int, arguments: wire.Message) -> None:
         model, version, is_stream, callers, name, inputs, outputs, parameters, sequence, flags, timeout = arguments
-        if not is_stream and self._core.catalog.find(model, version).is_decoupled:
+        if not is_stream and self._host.catalog.find(model, version).is_decoupled:
             raise ServeError(f"model '{model}' is decoupled: call it with decoupled=True")
         request = Request(model, version, name, wire.unpack_arrays(inputs), outputs, parameters, sequence)
         request.callers, request.timeout_microseconds = callers, timeout
@@ -76,10 +72,10 @@ class Switchboard:
             request.sequence_start = bool(flags & wire.SEQUENCE_START)
             request.sequence_end = bool(flags & wire.SEQUENCE_END)
         self._open[key] = request
-        self._core.submit(request, partial(self._respond, key))
+        self._host.submit(request, partial(self._respond, key))
 
     def _connect(self, key: int, name: str, version: str) -> None:
-        model = self._core.catalog.find(name, version)
+        model = self._host.catalog.find(name, version)
         reception = getattr(model.active[0], "reception", None) if len(model.active) == 1 else None
         if not (reception and model.is_ready and reception.connect(model, self._door)):
             raise ServeError(f"model '{name}' takes no direct calls", Status.UNSUPPORTED)

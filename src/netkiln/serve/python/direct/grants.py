@@ -1,18 +1,13 @@
 """The server's part in direct calls: who may be called, and the statistics of calls that it never sees."""
 
-from __future__ import annotations
-
 import pickle
 import socket
 from collections import Counter
-from typing import TYPE_CHECKING
 
 from netkiln.serve.python import flags, wire
+from netkiln.serve.python.link import Link
+from netkiln.serve.served import ServedModel
 from netkiln.serve.statistics import Statistics
-
-if TYPE_CHECKING:
-    from netkiln.serve.python.link import Link
-    from netkiln.serve.served import ServedModel
 
 
 class Reception:
