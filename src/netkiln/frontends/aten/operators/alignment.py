@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
 from netkiln import ops
-from netkiln.base.dtypes import INT64
+from netkiln.base.dtypes import FLOAT64, INT64
 from netkiln.frontends.aten.arguments import flat, floats_only, provided, require, with_shape
 from netkiln.frontends.aten.registry import aten_op
 from netkiln.ir import Size, Value
@@ -24,7 +24,7 @@ class _Lattice(NamedTuple):
     frames: Value  # (batch, 1): how many are valid
     last: Value  # (batch, 1): the last state
     labels: Value  # (batch, states)
-    scores: Value  # (time, batch, states): the log probability of each state's label
+    scores: Value  # (time, batch, states): the log probability of each state's label, in float64
 
 
 def _lattice(log_probs: Value, targets: Value, input_lengths: Lengths, target_lengths: Lengths, blank: int) -> _Lattice:
@@ -49,7 +49,7 @@ def _lattice(log_probs: Value, targets: Value, input_lengths: Lengths, target_le
     labels = ops.take(pool, ops.where(is_label, starts[:, None] + (states >> 1), targets.size), 0)
     labels = provided(labels, (labels >= 0) & (labels < classes), "the blank and the targets must be in label range")
     scores = ops.gather(log_probs, along_axis(ops.broadcast_to(labels, [time, *labels.shape]), 2))
-    return _Lattice(frames[:, None], last, labels, ops.where(states <= last, scores, -math.inf))
+    return _Lattice(frames[:, None], last, labels, ops.where(states <= last, ops.cast(scores, FLOAT64), -math.inf))
 
 
 def _walk(lattice: _Lattice, direction: int) -> tuple[Value, Value]:
@@ -73,6 +73,12 @@ def _walk(lattice: _Lattice, direction: int) -> tuple[Value, Value]:
     return steps if direction > 0 else ops.flip(steps, 0), final
 
 
+def _losses_and_alphas(lattice: _Lattice) -> tuple[Value, Value]:
+    alphas, final = _walk(lattice, 1)
+    endings = ops.where(ops.iota(final.shape[1]) >= lattice.last - 1, final, -math.inf)
+    return -log_sum_exp(endings, (1,))[:, 0], alphas
+
+
 @aten_op("_ctc_loss")
 def ctc_loss(
     log_probs: Value,
@@ -82,10 +88,8 @@ def ctc_loss(
     blank: int = 0,
     zero_infinity: bool = False,
 ) -> tuple[Value, Value]:
-    lattice = _lattice(log_probs, targets, input_lengths, target_lengths, blank)
-    alphas, final = _walk(lattice, 1)
-    endings = ops.where(ops.iota(final.shape[1]) >= lattice.last - 1, final, -math.inf)
-    return -log_sum_exp(endings, (1,))[:, 0], ops.move_axis(alphas, 0, 1)
+    losses, alphas = _losses_and_alphas(_lattice(log_probs, targets, input_lengths, target_lengths, blank))
+    return ops.cast(losses, log_probs.dtype), ops.cast(ops.move_axis(alphas, 0, 1), log_probs.dtype)
 
 
 @aten_op("_ctc_loss_backward")
@@ -102,11 +106,12 @@ def ctc_loss_backward(
 ) -> Value:
     """As PyTorch's, it is the gradient of the logits that a log softmax made `log_probs` from."""
     lattice = _lattice(log_probs, targets, input_lengths, target_lengths, blank)
-    through = with_shape(ops.move_axis(alphas, 1, 0), lattice.scores.shape, "log_alpha") + _walk(lattice, -1)[0]
+    losses, alphas = _losses_and_alphas(lattice)  # the saved ones are rounded, and large logarithms cancel here
+    through = alphas + _walk(lattice, -1)[0]
     is_used = ops.iota(lattice.labels.shape[1]) <= lattice.last
     shares = ops.where(is_used, ops.exp(through - lattice.scores + losses[:, None]), 0)
     places = along_axis(ops.broadcast_to(lattice.labels, shares.shape), 2)
-    occupancy = ops.scatter(ops.full(log_probs.shape, 0, shares.dtype), places, shares, "add")
+    occupancy = ops.cast(ops.scatter(ops.full(log_probs.shape, 0, FLOAT64), places, shares, "add"), log_probs.dtype)
     is_impossible = ops.equal(losses, math.inf)[:, None]
     slopes = ops.where(is_impossible, math.nan, ops.exp(log_probs) - occupancy) * gradient[:, None]
     is_valid = ops.iota(log_probs.shape[0])[:, None, None] < lattice.frames

@@ -149,6 +149,8 @@ def householder_product(vectors: Value, factors: Value) -> Value:
     (rows, columns), count = vectors.shape[-2:], factors.shape[-1]
     factors = with_shape(factors, (*vectors.shape[:-2], count), "tau")
     vectors = at_least(vectors, dim.minimum(rows - columns, columns - count), 0, "expected rows >= columns >= len(tau)")
+    if count == 0:
+        return _identity(vectors.shape, vectors.dtype)
 
     def reflect(trip: Value, product: Value) -> tuple[bool, list[Value], list[Value]]:
         column, row = ops.reshape(count - 1 - trip, [1]), ops.iota(rows)[:, None]
