@@ -1,7 +1,6 @@
 """The deployment: the HTTP application over a core, with the life cycle that Ray Serve expects."""
 
 import logging
-import sys
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,7 @@ from netkiln.base.errors import ModelError
 from netkiln.base.limits import MAX_THREADS
 from netkiln.serve.cluster.arguments import Arguments
 from netkiln.serve.cluster.core import ReplicaCore
+from netkiln.serve.cluster.loopback import LOOPBACK, LoopbackPatch
 from netkiln.serve.http.app import App
 from netkiln.serve.http.routes import Routes
 from netkiln.serve.token_file import read_token
@@ -35,7 +35,7 @@ def bind(arguments: Arguments) -> Any:
 class Replica:
     async def __init__(self, arguments: Arguments) -> None:  # type: ignore[misc]  # Ray awaits it
         logging.getLogger("netkiln.serve").parent = logging.getLogger("ray.serve")
-        _keep_a_local_node_local()
+        self._patch = LoopbackPatch() if ray.util.get_node_ip_address() == LOOPBACK else None
         context = ray.get_runtime_context()
         # Ray copies a working directory to each node, and starts the replica in the copy.
         folder = Path.cwd() if context.runtime_env.get("working_dir") else arguments.folder
@@ -51,16 +51,11 @@ class Replica:
         return Router(default=App(Routes(self._core).find, self._settings))
 
     async def check_health(self) -> None:
+        if self._patch:
+            self._patch.check()
         if broken := [model.name for model in self._core.catalog.models() if not model.is_ready]:
             raise ModelError(f"these models are not ready: {', '.join(broken)}")
 
     async def __del__(self) -> None:
-        await self._core.stop()
-
-
-def _keep_a_local_node_local() -> None:
-    """Ray opens each replica's own port on every interface, even on a node of 127.0.0.1, and has no setting for it."""
-    module: Any = sys.modules.get("ray.serve._private.replica")
-    add_port = getattr(module, "add_port_to_grpc_server", None)
-    if add_port and ray.util.get_node_ip_address() == "127.0.0.1":
-        module.add_port_to_grpc_server = lambda server, address: add_port(server, address.replace("[::]", "127.0.0.1"))
+        if hasattr(self, "_core"):  # the constructor may have failed before it
+            await self._core.stop()
