@@ -134,3 +134,12 @@ def test_a_stalled_client_gives_way_when_its_room_is_needed(stub, unread, monkey
     for responses in stalled:
         with pytest.raises(grpc.RpcError):
             list(responses)
+
+
+def test_a_stream_answers_a_request_that_does_not_fit_in_memory(stub, monkeypatch):
+    def run_out(message):
+        raise MemoryError
+
+    monkeypatch.setattr("netkiln.serve.grpc.stream.read_request", run_out)
+    (response,) = stub.ModelStreamInfer(iter([SCORES]), timeout=60)
+    assert "too large for the server" in response.error_message

@@ -125,6 +125,9 @@ class Stream:
             self._core.submit(request, partial(self._respond, exchange))
         except ServeError as error:
             self._respond(exchange, Response(error=error))
+        except MemoryError as shortage:
+            refusal = GrpcError(grpc.StatusCode.RESOURCE_EXHAUSTED, describe_shortage(shortage))
+            self._respond(exchange, Response(error=refusal))
 
     def _respond(self, exchange: _Exchange, response: Response) -> None:
         if self._is_over:
