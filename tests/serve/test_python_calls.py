@@ -167,3 +167,56 @@ async def test_the_example():
         assert [model.statistics.current().success.count for model in core.catalog.models()] == [1, 1, 1]
     np.testing.assert_array_equal(response.outputs["OUTPUT0"], first + second)
     np.testing.assert_array_equal(response.outputs["OUTPUT1"], first - second)
+
+
+ASIDE = """sender = request.get_response_sender()
+def work():
+    sender.send(reply(read(next(to({model!r}, {code!r}).exec(decoupled=True)))), FINAL)
+thread = threading.Thread(target=work)
+thread.start()
+{then}"""
+SEVEN = "request.get_response_sender().send(reply(7), FINAL)"
+
+
+@in_event_loop
+async def test_a_decoupled_model_may_call_itself_from_a_thread(pair):
+    write(pair, "a", config=DECOUPLED)
+    inner = ASIDE.format(model="a", code=SEVEN, then="None")
+    through_b = f"read(next(to('a', {SEVEN!r}).exec(decoupled=True)))"
+    async with serving(pair) as core:
+        assert await run(core, "a", ASIDE.format(model="a", code=inner, then="None")) == "7"
+        assert await run(core, "a", ASIDE.format(model="b", code=through_b, then="None")) == "7"
+        assert "cycle: a -> a" in await run(core, "a", SEVEN.replace("7", through_b))
+
+
+@in_event_loop
+async def test_a_decoupled_coroutine_may_await_its_own_model(tmp_path):
+    execute = """
+    async def execute(self, requests):
+        if awaitable := run(self, requests[0]):
+            requests[0].get_response_sender().send(reply(read(next(await awaitable))), FINAL)
+    """
+    write(tmp_path, "a", execute, config=DECOUPLED)
+    async with serving(tmp_path) as core:
+        assert await run(core, "a", f"to('a', {SEVEN!r}).async_exec(decoupled=True)") == "7"
+        blocking = SEVEN.replace("7", f"read(next(to('a', {SEVEN!r}).exec(decoupled=True)))")
+        assert "cycle: a -> a" in await run(core, "a", blocking)
+
+
+@in_event_loop
+async def test_a_cycle_through_a_thread_is_an_error_once_it_is_stuck(pair, monkeypatch):
+    monkeypatch.setattr("netkiln.serve.waits.STALL_SECONDS", 0.02)
+    write(pair, "a", config=DECOUPLED)
+    back_to_b = ASIDE.format(model="b", code="1", then="None")
+    async with serving(pair) as core:
+        assert "cycle: a -> a" in await run(core, "a", ASIDE.format(model="a", code=SEVEN, then="thread.join()"))
+        assert "cycle: a -> b" in await run(core, "b", f"read(next(to('a', {back_to_b!r}).exec(decoupled=True)))")
+        assert await run(core, "a", ASIDE.format(model="b", code="time.sleep(0.1) or 1", then="thread.join()")) == "1"
+        await until(lambda: not core._waits._callees and not core._waits._alarms)
+
+
+@in_event_loop
+async def test_an_errors_message_may_be_bytes_that_are_not_text(pair):
+    async with serving(pair) as core:
+        code = r"[pb_utils.InferenceResponse(error=pb_utils.TritonError(b'bad \xff', pb_utils.TritonError.NOT_FOUND))]"
+        assert await run(core, "a", code) == r"NOT_FOUND: bad \xff"

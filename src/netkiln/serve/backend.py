@@ -12,7 +12,10 @@ from netkiln.serve.statistics import Statistics
 
 
 class Instance(Protocol):
-    """One copy of a model, which runs one batch at a time. One that makes calls has a `label`: see `waits`."""
+    """One copy of a model, which runs one batch at a time.
+
+    One that makes calls has a `label`: see `waits`. One whose model may say that it is not ready has a `probe`.
+    """
 
     @property
     def depth(self) -> int:

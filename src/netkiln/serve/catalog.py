@@ -3,15 +3,15 @@
 import asyncio
 import math
 import time
-from collections.abc import Coroutine, Sequence
+from collections.abc import Coroutine, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 from netkiln.serve.messages import ServeError, Status
 from netkiln.serve.repository import check_name, find_models
-from netkiln.serve.served import ServedModel
+from netkiln.serve.served import ServedModel, probe
 
-UNLOAD_SECONDS = 3.0  # that an unloaded model has for its requests. A Python model has as long as it takes
+UNLOAD_SECONDS = 3.0  # that an unloaded model has for its requests. Python code has as long as it takes
 
 
 class Catalog:
@@ -52,6 +52,22 @@ class Catalog:
         except ServeError:
             return False
 
+    async def probe_model(self, name: str, version: str = "") -> bool:
+        return self.is_model_ready(name, version) and await probe([self.find(name, version)])
+
+    def with_steps(self, models: Iterable[ServedModel]) -> set[ServedModel]:
+        """These, and the loaded models that their steps run, however indirectly."""
+        found: set[ServedModel] = set()
+        while new := set(models) - found:
+            found |= new
+            steps = [step for model in new for step in model.config.ensemble_scheduling.step]
+            models = [each for step in steps for each in self._running(step.model_name, step.model_version)]
+        return found
+
+    def _running(self, name: str, version: int) -> list[ServedModel]:
+        versions = self.serving.get(name, {})
+        return [model for number, model in versions.items() if number == (version if version > 0 else max(versions))]
+
     def index(self, ready_only: bool = False) -> list[dict[str, str]]:
         entries: list[dict[str, str]] = []
         for name in sorted({*find_models(self._repositories), *self.serving}):
@@ -67,7 +83,8 @@ class Catalog:
         """New requests go to `versions` from now on. The old ones that are not among them finish what they have."""
         old = [each for each in self.serving.pop(name, {}).values() if each not in versions.values()]
         if self.is_closing:
-            old, versions = [*old, *versions.values()], {}
+            # A reload that was under way may have kept versions that the stop has retired since.
+            old, versions = [*old, *(each for each in versions.values() if not each.is_retired)], {}
         self.failed_at_start.discard(name)
         if versions:
             self.serving[name] = versions
@@ -75,13 +92,17 @@ class Catalog:
         else:
             self.reasons[name] = "unloaded"
         for model in old:
+            model.is_retired = True
             for notify in model.on_retire:
                 notify()
             self.retiring.append(model)
             self.in_background(self._retire(model))
         for model in self.retiring:
-            if not versions and model.name == name and model.config.backend != "python":
+            if not versions and model.name == name and self._runs_compiled_code(model):
                 model.deadline = min(model.deadline, time.monotonic() + self._unload_seconds)
+
+    def _runs_compiled_code(self, model: ServedModel) -> bool:
+        return any(each.platform != "ensemble" and each.config.backend != "python" for each in self.with_steps([model]))
 
     def in_background(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         """`close` waits for it."""

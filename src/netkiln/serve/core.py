@@ -8,7 +8,7 @@ from netkiln.serve.control import Control
 from netkiln.serve.custom_metrics import CustomMetrics
 from netkiln.serve.messages import Request, Response, ServeError, Status
 from netkiln.serve.options import Options
-from netkiln.serve.served import ServedModel
+from netkiln.serve.served import ServedModel, probe
 from netkiln.serve.waits import Waits
 
 
@@ -37,6 +37,10 @@ class Core:
         is_whole = not self.catalog.failed_at_start and all(model.is_ready for model in self.catalog.models())
         return self._has_started and not self.catalog.is_closing and (is_whole or not self.options.strict_readiness)
 
+    async def probe(self) -> bool:
+        """`is_ready`, and with strict readiness the models' own word too."""
+        return self.is_ready and (not self.options.strict_readiness or await probe(self.catalog.models()))
+
     @property
     def failures(self) -> dict[str, str]:
         """The models that failed to load at the start and have not loaded since, with the reasons."""
@@ -50,8 +54,8 @@ class Core:
         if model.is_decoupled and not is_stream:
             problem = f"model '{request.model}' is decoupled, so it can be called only over a gRPC stream"
             raise ServeError(problem, Status.UNSUPPORTED)
-        if request.callers:
-            self._submit_for_model(model, request, respond)
+        if request.callers:  # it serves a request that was accepted, so no stop or budget of bytes refuses it
+            self._waits.submit(model, request, respond)
             return
         for array in request.inputs.values():
             nbytes += array.nbytes + sum(map(len, array.flat)) if array.dtype.hasobject else array.nbytes
@@ -65,22 +69,6 @@ class Core:
 
         model.submit(request, answer)
         self._bytes_free -= nbytes
-
-    def _submit_for_model(self, model: ServedModel, request: Request, respond: Callable[[Response], None]) -> None:
-        """It serves a request that was accepted, so neither a stop nor the budget of bytes refuses it."""
-        callers = request.callers
-
-        def answer(response: Response) -> None:
-            if response.final:
-                self._waits.remove(callers, model)
-            respond(response)
-
-        self._waits.add(callers, model)
-        try:
-            model.submit(request, answer)
-        except ServeError:
-            self._waits.remove(callers, model)
-            raise
 
     def route(self, request: Request) -> ServedModel:
         if request.sequence_id and not request.sequence_start:

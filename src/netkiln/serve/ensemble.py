@@ -56,7 +56,11 @@ async def load(setup: Setup, router: Router) -> list[Instance]:
     signature = setup.complete()
     _check_flow(router, signature, steps)
     policy = setup.config.model_transaction_policy
-    policy.decoupled = any(router.catalog.find(step.model, step.version).is_decoupled for step in steps)
+    models = [router.catalog.find(step.model, step.version) for step in steps]
+    for model in router.catalog.with_steps(models):
+        if any(step.model_name == setup.name for step in model.config.ensemble_scheduling.step):
+            raise ConfigError(f"ensembles contain each other: '{model.name}' has '{setup.name}' as a step", "step")
+    policy.decoupled = any(model.is_decoupled for model in models)
     return [Ensemble(router, signature, steps, policy.decoupled)]
 
 

@@ -178,7 +178,10 @@ class ModelFiles:
     def _labels(self, name: str) -> list[str]:
         if os.path.isabs(name) or ".." in Path(name).parts or not (self.folder / name).is_file():
             raise ConfigError(f"the model's folder has no labels file '{name}'", name)
-        return read_labels(self.folder / name)
+        labels = read_labels(self.folder / name)
+        if not any(labels):
+            log.warning("model '%s': the labels file '%s' is empty", self.name, name)
+        return labels
 
 
 async def _start(kind: str, setup: Setup, host: Host, threads: int | None) -> Sequence[Instance]:

@@ -14,6 +14,7 @@ from netkiln.base.dtypes import Array, DType
 from netkiln.base.errors import Error
 
 Parameters: TypeAlias = dict[str, bool | int | float | str]
+ASIDE = "/aside"  # ends a caller's label if the call leaves its instance free. See `waits`
 
 
 class Status(IntEnum):

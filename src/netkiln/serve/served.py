@@ -41,6 +41,7 @@ class ServedModel:
         self.origin: object = None  # what it was loaded from. A load that finds the same again keeps it
         self.keeps: object = None  # what must live as long as this does, such as a folder of uploaded files
         self.on_retire: list[Callable[[], None]] = []  # called at the moment it stops taking new requests
+        self.is_retired = False
         self.deadline = math.inf  # for its requests, once it has been unloaded
         self._warned_of: set[str] = set()
         self._version_text = str(self.version)
@@ -122,6 +123,14 @@ class ServedModel:
             request.respond(Response(error=ServeError(problem, Status.UNAVAILABLE)))
             request.cancel()
         await asyncio.gather(*(instance.stop() for instance in self.instances))
+
+
+async def probe(models: Sequence[ServedModel]) -> bool:
+    """Whether all are ready, by their own word too. That is for those who ask: it turns no request away."""
+    if not all(model.is_ready for model in models):
+        return False
+    probes = [getattr(instance, "probe", None) for model in models for instance in model.instances]
+    return all(await asyncio.gather(*(ask() for ask in probes if ask)))
 
 
 class _InOrder:

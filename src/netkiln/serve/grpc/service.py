@@ -49,8 +49,8 @@ class Service:
         core = self._core
         methods: dict[str, Callable[[Any], Fields | Awaitable[Fields]]] = {
             "ServerLive": lambda _: {"live": True},
-            "ServerReady": lambda _: {"ready": core.is_ready},
-            "ModelReady": lambda asked: {"ready": core.catalog.is_model_ready(asked.name, asked.version)},
+            "ServerReady": lambda _: _readiness(core.probe()),
+            "ModelReady": lambda asked: _readiness(core.catalog.probe_model(asked.name, asked.version)),
             "ServerMetadata": lambda _: descriptions.server_metadata(),
             "ModelMetadata": lambda asked: descriptions.model_metadata(core, asked.name, asked.version),
             "ModelConfig": lambda asked: {"config": core.catalog.find(asked.name, asked.version).config},
@@ -107,7 +107,7 @@ class Service:
 
     async def _check_health(self, call: Call) -> bytes | None:
         await call.read()
-        return _HEALTH[self._core.is_ready]
+        return _HEALTH[await self._core.probe()]
 
     async def _load(self, asked: Any) -> Fields:
         await self._core.control.load(asked.model_name, *load_arguments(values_of(asked.parameters)))
@@ -132,6 +132,10 @@ def _unary(
         return data
 
     return answer
+
+
+async def _readiness(probing: Awaitable[bool]) -> Fields:
+    return {"ready": await probing}
 
 
 def _no_shared_memory(asked: Any) -> Fields:

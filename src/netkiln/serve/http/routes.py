@@ -60,12 +60,12 @@ class Routes:
         raise ServeError(f"there is nothing at {brief(path)}; the protocol's paths start with /v2", Status.NOT_FOUND)
 
     async def _ready(self, call: Call) -> Reply:
-        if not self._core.is_ready:
+        if not await self._core.probe():
             raise ServeError("the server is not ready; POST /v2/repository/index gives each model's state")
         return Reply()
 
     async def _model_ready(self, call: Call, name: str, version: str) -> Reply:
-        if not self._core.catalog.is_model_ready(name, version):
+        if not await self._core.catalog.probe_model(name, version):
             raise ServeError(f"model {brief(name)} is not ready")
         return Reply()
 

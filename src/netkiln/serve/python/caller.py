@@ -11,6 +11,7 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from pathlib import Path
 
+from netkiln.serve.messages import ASIDE
 from netkiln.serve.python import wire
 from netkiln.serve.python.channel import Channel
 from netkiln.serve.python.direct.calling import Shortcuts
@@ -31,7 +32,8 @@ class Caller:
         is_verbose: bool,
     ) -> None:
         self.model, self.label, self.folder, self.is_verbose = model, label, folder, is_verbose
-        self.callers: tuple[str, ...] = (label,)  # who waits for a call made now
+        self.callers: tuple[str, ...] = (label,)  # who waits for the batch that is running
+        self.executing_threads: set[int | None] = set()  # of a decoupled model, whose others call aside
         self._channel, self.shortcuts = channel, Shortcuts(door, self._ask_for_socket)
         self._before_first_call: Callable[[], None] | None = dismiss_peers
         self._keys = itertools.count()
@@ -40,6 +42,14 @@ class Caller:
         self._arrival = threading.Condition(self._lock)
         self._is_reading = False
         self._waiting = 0
+
+    def callers_now(self, is_awaited: bool) -> tuple[str, ...]:
+        """Who waits for a call that this thread or coroutine makes."""
+        if self.executing_threads:
+            of_task = task_callers.get(())
+            if (is_awaited and of_task) or threading.get_ident() not in self.executing_threads:
+                return *of_task[:-1], self.label + ASIDE
+        return task_callers.get(self.callers)
 
     def start(self, kind: str, arguments: wire.Message) -> int:
         if (prepare := self._before_first_call) and kind in (wire.INFER, wire.CONNECT):

@@ -99,12 +99,32 @@ class Executor:
         self._model, self._alone = model, (caller.label,)
         # A decoupled coroutine does not hold up the next batch while it waits.
         self._overlaps = is_decoupled and inspect.iscoroutinefunction(model.execute)
+        self.has_probe = callable(getattr(model, "is_ready", None))
+        # The model's coroutines share one loop, which needs a thread if they may run at any time.
+        self._has_loop_thread = self._overlaps or (self.has_probe and inspect.iscoroutinefunction(model.is_ready))
+        threads = {threading.current_thread().ident}
+        if self._has_loop_thread:
+            loop_thread = threading.Thread(target=self._run_loop, args=(self._loop,), daemon=True)
+            loop_thread.start()
+            threads.add(loop_thread.ident)
+        if is_decoupled:
+            caller.executing_threads = threads
+
+    def probe(self) -> bool:
+        """What the model's `is_ready` says. It may be asked while a batch runs."""
+        try:
+            if not isinstance(answer := self.finish(self._model.is_ready()), bool):
+                raise TypeError(f"`is_ready` must return True or False, not {type(answer).__name__}")
+        except BaseException:
+            traceback.print_exc()
+            return False
+        return answer
 
     def finish(self, result: Any) -> Any:
         """The value of a call to one of the model's methods, which may be a coroutine."""
         if not isinstance(result, CoroutineType):
             return result
-        return self._schedule(result).result() if self._overlaps else self._loop.run_until_complete(result)
+        return self._schedule(result).result() if self._has_loop_thread else self._loop.run_until_complete(result)
 
     def execute(self, batch: list[wire.Message], route: Route) -> None:
         started = perf_counter_ns()
@@ -197,10 +217,7 @@ class Executor:
     def _loop(self) -> asyncio.AbstractEventLoop:
         import asyncio  # most models never need it
 
-        loop = asyncio.new_event_loop()
-        if self._overlaps:
-            threading.Thread(target=self._run_loop, args=(loop,), daemon=True).start()
-        return loop
+        return asyncio.new_event_loop()
 
     @staticmethod
     def _run_loop(loop: asyncio.AbstractEventLoop) -> None:

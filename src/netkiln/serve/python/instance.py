@@ -8,7 +8,7 @@ import json
 import logging
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from functools import partial
 
 from netkiln.base.errors import Error, FileError
@@ -41,6 +41,7 @@ class PythonInstance:
         self._setup, self._host, self._siblings = setup, host, siblings
         self._source = source  # a restart runs the code that was loaded, whatever has become of the file
         self._arguments: dict[str, str] = {}
+        self._has_probe = False
         self._process: ModelProcess
         self._batches: deque[Batch] = deque()  # unfinished, oldest first
         self._batches_finished = 0  # by this process
@@ -59,6 +60,11 @@ class PythonInstance:
     def is_busy(self) -> bool:
         """With a call that the core does not know of."""
         return self.reception.is_busy
+
+    @property
+    def probe(self) -> Callable[[], Awaitable[bool]] | None:
+        """Asks the model's own `is_ready`, if it has one and is up."""
+        return self._process.probe if self._has_probe and self.depth else None
 
     async def spawn(self, config_to_complete: str | None = None) -> str | None:
         """Starts a process and imports the model. Returns what `auto_complete_config` made of the configuration."""
@@ -105,7 +111,7 @@ class PythonInstance:
 
     async def _initialize(self) -> None:
         is_decoupled = self._setup.config.model_transaction_policy.decoupled
-        await self._process.ask(wire.INITIALIZE, self._arguments, is_decoupled)
+        self._has_probe = await self._process.ask(wire.INITIALIZE, self._arguments, is_decoupled)
         if self._process.has_ended:
             raise ServeError("its process ended right after `initialize`", Status.INTERNAL)
         self.depth, self._up_since = PIPELINE_DEPTH, time.monotonic()

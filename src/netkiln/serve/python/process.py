@@ -19,6 +19,7 @@ from netkiln.serve.python.link import Link
 from netkiln.serve.python.switchboard import Switchboard
 
 FINALIZE_SECONDS = 30.0
+PROBE_SECONDS = 5.0  # for the model's `is_ready`, as in Triton
 _EXIT_SECONDS = 1.0  # for a process that has hung up to end by itself, so that its exit status is its own
 # No working directory on the path, no __pycache__ in the repository, and no delay before a `print` shows.
 _COMMAND = [sys.executable, "-P", "-B", "-u", "-m", "netkiln.serve.python.worker"]
@@ -35,6 +36,7 @@ class ModelProcess:
         self._on_replies, self._on_end = on_replies, on_end
         self._loop = asyncio.get_running_loop()
         self._answer: asyncio.Future[wire.Message] | None = None
+        self._readiness: asyncio.Future[bool] | None = None  # the probe that the process has yet to answer
         self._ended = asyncio.Event()
         self._ending = ""
 
@@ -75,6 +77,22 @@ class ModelProcess:
             raise ServeError(result, Status.INTERNAL)
         return result
 
+    async def probe(self) -> bool:
+        """Asks the model's `is_ready`. Those who ask meanwhile share its answer."""
+        try:
+            if not self._readiness:
+                self._lifeline.send(wire.PROBE)
+                self._readiness = self._loop.create_future()
+        except OSError:  # it has ended
+            return False
+        answered, _ = await asyncio.wait([self._readiness], timeout=PROBE_SECONDS)
+        return any(each.result() for each in answered)
+
+    def _settle_probe(self, is_ready: bool) -> None:
+        if self._readiness:
+            self._readiness.set_result(is_ready)
+            self._readiness = None
+
     async def finalize(self) -> None:
         self.work.send((wire.STOP,))
         try:
@@ -95,6 +113,8 @@ class ModelProcess:
     def _receive(self, message: wire.Message) -> None:
         if message[0] == wire.REPLIES:
             self._on_replies(message[1], message[2])
+        elif message[0] == wire.READINESS:
+            self._settle_probe(message[1])
         elif self._answer and not self._answer.done():
             self._answer.set_result(message)
 
@@ -112,6 +132,7 @@ class ModelProcess:
         self.switchboard.close()
         self.reception.close()
         self._lifeline.close()
+        self._settle_probe(False)
         cause = f"exited with status {status}" if status >= 0 else f"died of signal {-status}"
         self._ending = f"its process {cause}"
         self._ended.set()

@@ -47,7 +47,7 @@ class Switchboard:
                 case wire.CANCEL if key in self._open:
                     self._open[key].cancel()
                 case wire.IS_READY:
-                    self._respond(key, Response(parameters={"ready": self._host.catalog.is_model_ready(*arguments)}))
+                    self._start(key, self._host.catalog.probe_model(*arguments))
                 case wire.READ_METRIC:
                     self._respond(key, Response(parameters={"value": self._host.custom_metrics.find(*arguments).value}))
                 case wire.UPDATE_METRIC:
@@ -81,14 +81,14 @@ class Switchboard:
             raise ServeError(f"model '{name}' takes no direct calls", Status.UNSUPPORTED)
         self._respond(key, Response())
 
-    def _start(self, key: int, action: Coroutine[Any, Any, object]) -> None:
+    def _start(self, key: int, action: Coroutine[Any, Any, bool | None]) -> None:
         async def run() -> None:
             try:
-                await action
+                outcome = await action
             except Exception as error:
                 self._refuse(key, error)
             else:
-                self._respond(key, Response())
+                self._respond(key, Response(parameters={"value": bool(outcome)}))
 
         task = asyncio.create_task(run())
         self._tasks.add(task)

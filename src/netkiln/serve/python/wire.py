@@ -20,13 +20,15 @@ Reply: TypeAlias = tuple[int, PackedArrays | None, PackedError | None, Parameter
 
 # On the work socket, a message starts with its kind. To the model:
 IMPORT = "import"  # name, label, file, source, verbosity, configuration to complete. Answered by READY or FAILED
-INITIALIZE = "initialize"  # arguments, whether it is decoupled. Answered likewise
+INITIALIZE = "initialize"  # arguments, whether it is decoupled. Answered likewise, with whether it has `is_ready`
 EXECUTE = "execute"  # requests
 PEER = "peer"  # the pickled signature. A socket for direct calls is at the door
 STOP = "stop"
+PROBE = b"?"  # sent on the lifeline instead, which is read even while a batch runs. Answered by READINESS
 # From the model:
 READY = "ready"  # result
 FAILED = "failed"  # why
+READINESS = "readiness"  # what the model's `is_ready` says
 REPLIES = "replies"  # replies, and the nanoseconds that the batch took if this ends it
 
 # On the call socket, the model sends a kind, a key and arguments. The server sends a `Reply`.

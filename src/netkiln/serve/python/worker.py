@@ -5,6 +5,7 @@ import importlib.util
 import inspect
 import json
 import os
+import queue
 import signal
 import socket
 import sys
@@ -21,6 +22,7 @@ from netkiln.serve.python.execution import Executor, ServerRoute, describe
 from netkiln.serve.python.flags import BATCHES_STARTED, Flags
 
 _BINDINGS_NAME = "c_python_backend_utils"  # where Triton defines the classes, and some models import them from
+_probes: queue.SimpleQueue[bytes] = queue.SimpleQueue()
 
 
 def import_model(file: Path, source: bytes) -> Any:
@@ -68,11 +70,13 @@ def run(work: Channel, calls: Channel, callees_door: socket.socket, callers_door
         executor = Executor(model, is_decoupled, caller.current, peers.lock)
         if hasattr(model, "initialize"):
             executor.finish(model.initialize(arguments))
-        work.send((wire.READY, None))
+        work.send((wire.READY, executor.has_probe))
     except Exception as error:
         work.send((wire.FAILED, describe(error)))
         return
 
+    if executor.has_probe:
+        threading.Thread(target=answer_probes, args=(executor, work), daemon=True).start()
     route = ServerRoute(work, flags)
     for message in peers.serve_between_messages(executor):
         if message[0] == wire.EXECUTE:
@@ -87,8 +91,14 @@ def run(work: Channel, calls: Channel, callees_door: socket.socket, callers_door
         executor.finish(model.finalize())
 
 
+def answer_probes(executor: Executor, work: Channel) -> None:
+    while _probes.get():
+        work.send((wire.READINESS, executor.probe()))
+
+
 def end_with_server(lifeline: int) -> None:
-    os.read(lifeline, 1)
+    while probe := os.read(lifeline, 1):
+        _probes.put(probe)
     os.killpg(0, signal.SIGKILL)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 def as_str(value: object) -> str:
     """A name taken from a BYTES tensor is `bytes`."""
-    return value.decode() if isinstance(value, bytes | bytearray) else str(value)
+    return value.decode(errors="backslashreplace") if isinstance(value, bytes | bytearray) else str(value)
 
 
 def as_int(value: Any) -> int:

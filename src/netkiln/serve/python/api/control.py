@@ -30,7 +30,7 @@ def unload_model(model_name: str | bytes, unload_dependents: bool = False) -> No
 
 
 def is_model_ready(model_name: str | bytes, model_version: str | bytes = "") -> bool:
-    return bool(ask(wire.IS_READY, as_str(model_name), as_str(model_version))["ready"])
+    return bool(ask(wire.IS_READY, as_str(model_name), as_str(model_version))["value"])
 
 
 def get_model_dir() -> str:

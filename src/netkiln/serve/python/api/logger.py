@@ -4,6 +4,7 @@ import sys
 from enum import IntEnum
 
 from netkiln.serve.python import caller
+from netkiln.serve.python.api.arguments import as_str
 
 
 class Logger:
@@ -16,8 +17,7 @@ class Logger:
     def log(message: str | bytes, level: LogLevel = LogLevel.INFO) -> None:
         if level is not Logger.VERBOSE or (caller.current and caller.current.is_verbose):
             model = f"[{caller.current.model}] " if caller.current else ""
-            text = message.decode(errors="backslashreplace") if isinstance(message, bytes | bytearray) else message
-            sys.stderr.write(f"{model}{level.name.lower()}: {text}\n")
+            sys.stderr.write(f"{model}{level.name.lower()}: {as_str(message)}\n")
 
     @staticmethod
     def log_info(message: str | bytes) -> None:

@@ -15,7 +15,7 @@ from netkiln.serve.python.api.errors import TritonModelException
 from netkiln.serve.python.api.parameters import as_text, checked
 from netkiln.serve.python.api.responses import InferenceResponse, InferenceResponseSender, Outlet
 from netkiln.serve.python.api.tensors import Tensor, pack_tensors, unpack_tensors
-from netkiln.serve.python.caller import Caller, task_callers
+from netkiln.serve.python.caller import Caller
 
 TRITONSERVER_REQUEST_FLAG_SEQUENCE_START = wire.SEQUENCE_START
 TRITONSERVER_REQUEST_FLAG_SEQUENCE_END = wire.SEQUENCE_END
@@ -146,7 +146,7 @@ class InferenceRequest:
     def exec(self, decoupled: bool = False) -> Any:
         """An InferenceResponse or, if `decoupled`, an iterator of them."""
         caller = server()
-        target, content = self._pack(caller)
+        target, content = self._pack(caller, is_awaited=False)
         if decoupled:
             return ResponseIterator(caller, self._start(caller, target, content, is_stream=True))
         is_plain = not (self._correlation_id or self._flags or self._timeout)
@@ -158,13 +158,14 @@ class InferenceRequest:
         import asyncio
 
         loop, caller = asyncio.get_running_loop(), server()
-        responses = ResponseIterator(caller, self._start(caller, *self._pack(caller), is_stream=bool(decoupled)))
+        target, content = self._pack(caller, is_awaited=True)
+        responses = ResponseIterator(caller, self._start(caller, target, content, is_stream=bool(decoupled)))
         wait: Callable[[], Any] = responses.wait_for_first if decoupled else partial(next, responses)
         return loop.run_in_executor(None, wait)
 
-    def _pack(self, caller: Caller) -> tuple[tuple[str, str], wire.Message]:
+    def _pack(self, caller: Caller, is_awaited: bool) -> tuple[tuple[str, str], wire.Message]:
         target = self._model, "" if self._version == -1 else str(self._version)
-        callers = task_callers.get(caller.callers)
+        callers = caller.callers_now(is_awaited)
         return target, (callers, self._id, pack_tensors(self._inputs), self._outputs, self._parameters)
 
     def _start(self, caller: Caller, target: tuple[str, str], content: wire.Message, is_stream: bool) -> int:
