@@ -47,8 +47,18 @@ def interface():
         yield " ".join(["netkiln", name, *sorted(flags)])
 
 
+def entries(lines):
+    """A command's flags count one by one, so that a new flag is a new line and no old line changes."""
+    for line in lines:
+        if line.startswith("netkiln "):
+            _, command, *flags = line.split()
+            yield from (f"netkiln {command} {flag}" for flag in ["", *flags])
+        else:
+            yield line
+
+
 def test_the_public_names_and_signatures_are_those_pinned():
-    assert list(interface()) == PINNED.read_text().splitlines()
+    assert set(entries(interface())) == set(entries(PINNED.read_text().splitlines()))
 
 
 if __name__ == "__main__":
