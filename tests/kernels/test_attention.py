@@ -10,9 +10,21 @@ from hypothesis import strategies as st
 
 import netkiln as nk
 from netkiln import ops
-from netkiln.ops.attention import attention, band_mask, join_heads, mask_as_bias, split_heads
+from netkiln.ops.attention import CAUSAL, Band, attention, join_heads, mask_as_bias, split_heads
 from netkiln.ops.reference import evaluate
-from tests.support import assert_close, check, each_width, graph_of, kinds_in, random_inputs, target_of
+from netkiln.passes import optimise
+from tests.support import (
+    assert_close,
+    check,
+    each_width,
+    graph_of,
+    kernel_kinds,
+    kinds_in,
+    op_names,
+    random_inputs,
+    target_of,
+    weights,
+)
 
 lengths = st.sampled_from([0, 1, 2, 3, 7, 16, 17, 25, 65, 130, 400])
 
@@ -42,7 +54,7 @@ def heads(queries, own=4):
 
 
 def with_a_causal_mask_and_shared_heads(queries):
-    return attention(*heads(queries, 2), mask_as_bias(band_mask(queries, 21), np.dtype("float32")), softcap=5.0).result
+    return attention(*heads(queries, 2), band=CAUSAL, softcap=5.0).result
 
 
 def with_heads_as_the_batch(queries):
@@ -54,7 +66,7 @@ def with_heads_as_the_batch(queries):
 
 def with_rows_that_exclude_every_key(queries):
     query, key, value = heads(queries)
-    bias = mask_as_bias(band_mask(queries, 21, -1), np.dtype("float32"))
+    bias = mask_as_bias(CAUSAL.mask(queries, 21, -1), np.dtype("float32"))
     weights = ops.softmax(query @ ops.transpose(key, [0, 1, 3, 2]) + bias)
     return ops.where(ops.equal(weights, weights), weights, 0) @ value
 
@@ -74,6 +86,58 @@ def test_a_nan_reaches_only_the_queries_that_meet_it():
     feed = random_inputs(graph)
     feed["query"][0, 3, 0] = feed["key"][1, 20, 9] = feed["value"][0, 4, 30] = np.nan
     check(graph, feed)
+
+
+def grouped(queries="queries", keys="keys", heads=6, kv_heads=2, dtype="float32"):
+    shapes = {"query": (heads, queries), "key": (kv_heads, keys), "value": (kv_heads, keys)}
+    return [ops.placeholder(name, [2, *shape, 8], dtype) for name, shape in shapes.items()]
+
+
+@pytest.mark.parametrize(
+    ("width", "band"), [("scalar", CAUSAL), ("128", Band(behind=3)), ("256", Band(5, 2)), ("512", Band(2**63 - 1, 0))]
+)
+def test_the_kernel_applies_the_band_and_shares_kv_heads(width, band):
+    offset, bias = ops.placeholder("offset", [2, 1, 1, 1], "int64"), ops.placeholder("bias", [2, 1, 1, "keys"])
+    graph = graph_of(attention(*grouped(), bias, band=band, offset=offset, softcap=3.0).result)
+    assert op_names(optimise(graph)) == ["scaled_dot_product_attention"]
+    model = nk.compile(graph, target=target_of(width), threads=3)
+    assert kinds_in(model) == ["Attention"]
+
+    @settings(max_examples=25)
+    @given(queries=lengths, keys=lengths, offsets=st.tuples(*[st.integers(-20, 40)] * 2), padding=st.integers(0, 20))
+    def agrees(offsets, padding, **sizes):
+        feed = random_inputs(graph, sizes) | {"offset": np.reshape(offsets, [2, 1, 1, 1])}
+        feed["bias"][0, ..., :padding] = -np.inf
+        assert_close(model.run(feed), evaluate(graph, feed))
+
+    agrees()
+
+
+def test_the_offset_and_the_heads_may_be_sizes():
+    query, key, value = grouped(heads="heads", kv_heads="kv_heads")
+    graph = graph_of(attention(query, key, value, band=CAUSAL, offset=key.shape[2] - query.shape[2]).result)
+    sizes = [{"queries": n, "keys": 19, "heads": 6, "kv_heads": kv} for n, kv in [(1, 1), (5, 3), (30, 6)]]
+    assert kinds_in(check(graph, *(random_inputs(graph, each) for each in sizes))) == ["Attention"]
+
+
+@pytest.mark.parametrize("zero_masked_rows", [False, True])
+def test_only_the_mask_makes_a_row_masked(zero_masked_rows):
+    options = {"band": CAUSAL, "offset": -1, "zero_masked_rows": zero_masked_rows}
+    graph = graph_of(attention(*grouped(4, 5), ops.placeholder("bias", [4, 5]), **options).result)
+    feed = random_inputs(graph)
+    feed["bias"][1, 0], feed["bias"][2] = -np.inf, np.nan
+    feed["value"][0, 0, 0] = feed["key"][1, 0, 4] = np.nan
+    feed["key"][1, 1, :, 0], feed["query"][1, 3:, :, 0] = -np.inf, 1
+    result = check(graph, feed).run(feed)["y0"]
+    np.testing.assert_array_equal(result[:, :, :2], 0 if zero_masked_rows else np.nan)
+    assert np.isnan(result[:, :, 2]).all()
+    assert np.isnan(result[1, :, 3]).all()
+
+
+def test_float64_and_constant_keys_decompose():
+    query, _, value = grouped(3, 5, kv_heads=6)
+    for operands in (grouped(3, 5, dtype="float64"), (query, weights([2, 6, 5, 8]), value)):
+        assert "Attention" not in kernel_kinds(graph_of(attention(*operands, band=CAUSAL).result))
 
 
 def test_weights_that_are_an_output_are_not_computed_twice():

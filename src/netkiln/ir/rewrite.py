@@ -64,11 +64,14 @@ class Rewriter:
             else:
                 node = old.copy(inputs)
             self._binders.update(dict.fromkeys(node.binds, node))
+            for before, after in zip(old.outputs, node.outputs, strict=True):
+                self._uses[after] = uses[before]
             for before, after in zip(old.outputs, self._replace(node), strict=True):
                 assert after.type == before.type, f"a rule changed {before} into {after}"
                 self._new[before] = after
-                # An input that stands in for the node loses the node's own use of it.
-                self._uses[after] += uses[before] - (after in inputs)
+                if after.node is not node:
+                    # An input that stands in for the node loses the node's own use of it.
+                    self._uses[after] += uses[before] - (after in inputs)
 
     def _replace(self, node: Node) -> Sequence[Value]:
         start = next_serial()

@@ -1,7 +1,10 @@
 """Attention as one kernel. The scores of a few queries at a time stay in the cache, from one product to the next.
 
-A unit of work is a block of one head's queries. It packs that head's keys and values for the tile, unless the
-queries are so few, as in decoding, that reading them in place is quicker.
+As in FlashAttention (Dao et al., 2022), no matrix of all queries by all keys is stored, and the softmax's division
+waits for the second product. Unlike there, a row of scores is whole, so the softmax is not online.
+
+A unit of work is a block of one head's queries. It packs its KV head for the microkernel, unless the queries are so
+few, as in decoding, that reading it in place is quicker.
 """
 
 import math
@@ -12,8 +15,9 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
 
-from netkiln.base.dtypes import FLOAT32
+from netkiln.base.dtypes import BOOL, FLOAT32
 from netkiln.base.lazy import cached_property
+from netkiln.base.limits import MAX_SIZE
 from netkiln.ir import Size, dim
 from netkiln.kernels.core.evaluate import Lanes, evaluate, first_lanes
 from netkiln.kernels.core.formula import Formula, Index
@@ -25,12 +29,33 @@ from netkiln.kernels.reduce import Accumulator
 from netkiln.kernels.transpose import for_each_transposed
 from netkiln.lang import Expr, Kernel, Pointer, greater_of, lesser_of, multiply_add, select
 from netkiln.lang.functions import exp_of_nonpositive
+from netkiln.ops.attention import Band
 
-_GROUP = 24  # queries whose scores are kept at once
-_FEW_QUERIES = 2
+_ROWS = 24  # queries whose scores are kept at once
+_FEW_QUERIES = 2  # up to here, packing keys and values costs more than it saves
 _UNITS_PER_THREAD = 6
-_LINE = 16
+_LINE = 16  # floats in a cache line
+_SOFTMAX_COST = 10  # for each score, in the units of `Formula.cost`
+_PACKING_COST = 4  # as many queries as take as long
 _INTERLEAVED = 4  # vectors; one alone leaves the CPU waiting for each step of its exponential
+
+
+@dataclass(frozen=True)
+class HeadGroups:
+    """Grouped-query attention (Ainslie et al., 2023): neighbours along the last batch index share a KV head."""
+
+    kv_head: Index
+    heads_per_kv_head: Size
+
+
+@dataclass(frozen=True)
+class Mask:
+    """What is added to the logits: a bias, and -inf outside the band."""
+
+    band: Band | None
+    offset: Formula | None  # a head's first query stands at this key
+    bias: Formula | None
+    zero_masked_rows: bool  # whether a query with every key masked gives zeros, and not NaN
 
 
 @dataclass(frozen=True)
@@ -40,10 +65,12 @@ class Attention:
     key: Index
     depth: Index  # within a query or a key
     column: Index  # within a value
+    groups: HeadGroups | None
     queries: Formula
     keys: Formula
     values: Formula
     logits: Formula  # from a score
+    mask: Mask | None
     weights: Formula | None  # from a result of the softmax, if anything more is done to it
     epilogue: Formula
     key_tile: Tile
@@ -53,7 +80,7 @@ class Attention:
     def blocks(self) -> Size:
         """Each packs the keys and values again, so there are only as many as keep the threads busy."""
         wanted = dim.ceil_div((THREADS.dim - 1) * _UNITS_PER_THREAD, count_of(self.batch))
-        return dim.maximum(dim.minimum(wanted, self.query.extent // (2 * _GROUP)), 1)
+        return dim.maximum(dim.minimum(wanted, self.query.extent // (2 * _ROWS)), 1)
 
     @property
     def units(self) -> Size:
@@ -61,8 +88,8 @@ class Attention:
 
     @property
     def work(self) -> Size:
-        per_score = (self.depth.extent + self.column.extent) // 2 + self.logits.cost + 10
-        return count_of(self.batch) * (self.query.extent + 4) * self.key.extent * per_score
+        per_score = (self.depth.extent + self.column.extent) // 2 + self.logits.cost + _SOFTMAX_COST
+        return count_of(self.batch) * (self.query.extent + _PACKING_COST) * self.key.extent * per_score
 
     @property
     def key_panels(self) -> Size:
@@ -84,7 +111,7 @@ class Attention:
     def scratch_sizes(self) -> list[Size]:
         keys = self.key_panels * self.key_tile.columns * self.depth.extent
         values = self.value_panels * self.value_tile.columns * self.key.extent
-        return [keys, values, _GROUP * self.query_stride, _GROUP * self.score_stride]
+        return [keys, values, _ROWS * self.query_stride, _ROWS * self.score_stride]
 
     @property
     def scratch_bytes(self) -> Size:
@@ -95,32 +122,38 @@ class Attention:
         with launch.units() as unit:
             batch, block = split_index(k, unit, [count_of(self.batch), self.blocks])
             set_indices(k, self.batch, batch)
+            if groups := self.groups:
+                k.symbols[groups.kv_head] = k.size(self.batch[-1].at // dim.maximum(groups.heads_per_kv_head, 1))
+            if self.mask and self.mask.offset:
+                head.offset = head.evaluate(self.mask.offset)
             start, count = share(k.size(self.query.extent), k.size(self.blocks), block)
-            head.either(lambda: None, head.pack)
-            with k.loop(start + count, start, _GROUP) as first:
-                head.attend(first, lesser_of(start + count - first, _GROUP))
+            head.by_query_count(few=lambda: None, many=head.pack)
+            with k.loop(start + count, start, _ROWS) as first:
+                head.attend(first, lesser_of(start + count - first, _ROWS))
 
 
 class _Head:
     """One thread's memory for a head, and the steps that fill it."""
 
     def __init__(self, kernel: Attention, k: Kernel, launch: Launch) -> None:
-        self.kernel, self.k, self.launch, self.lanes = kernel, k, launch, k.target.lanes()
-        self.evaluate, self.zero = partial(evaluate, k, launch), k.constant(0, FLOAT32, self.lanes)
+        self.kernel, self.k, self.launch = kernel, k, launch
+        self.lanes = k.target.lanes()
+        self.evaluate = partial(evaluate, k, launch)
+        self.zero = k.constant(0, FLOAT32, self.lanes)
         starts = accumulate(kernel.scratch_sizes[:-1], operator.add, initial=0)
         self.keys, self.values, self.queries, self.scores = (launch.scratch(FLOAT32) + k.size(n) for n in starts)
-        self.peaks, self.scales = k.stack(FLOAT32, _GROUP), k.stack(FLOAT32, _GROUP)
-        self.sums = k.stack(FLOAT32, _GROUP * kernel.value_tile.columns)
-        self.first = self.rows = k.constant(0)
+        self.row_maxima, self.scales = k.stack(FLOAT32, _ROWS), k.stack(FLOAT32, _ROWS)
+        self.sums = k.stack(FLOAT32, _ROWS * kernel.value_tile.columns)
+        self.first = self.rows = self.offset = k.constant(0)
 
-    def either(self, if_few: Callable[[], None], if_many: Callable[[], None]) -> None:
+    def by_query_count(self, *, few: Callable[[], None], many: Callable[[], None]) -> None:
         queries = self.kernel.query.extent
         if dim.bounds(queries)[0] <= _FEW_QUERIES:
             with self.k.when(self.k.size(queries) <= _FEW_QUERIES):
-                if_few()
+                few()
         if dim.bounds(queries)[1] > _FEW_QUERIES:
             with self.k.when(self.k.size(queries) > _FEW_QUERIES):
-                if_many()
+                many()
 
     def pack(self) -> None:
         k, kernel = self.k, self.kernel
@@ -130,7 +163,8 @@ class _Head:
             if column.extent % tile.columns != 0:  # what was there before may be denormal, which is slow
                 with k.loop(size, step=self.lanes) as offset, k.when(k.size(column.extent % tile.columns) > 0):
                     (panels + k.size(column.extent // tile.columns * size) + offset).store(self.zero)
-            place = column.dim // tile.columns * (size - tile.columns) + step.dim * tile.columns + column.dim
+            panel = column.dim // tile.columns
+            place = panel * size + step.dim * tile.columns + (column.dim - panel * tile.columns)
             return lambda lanes, value: (panels + k.size(place)).store(value)
 
         write_key = writer(self.keys, kernel.depth, kernel.key, kernel.key_tile)
@@ -144,10 +178,10 @@ class _Head:
         with self._each_row() as row:
             query = self.queries + row * k.size(kernel.query_stride)
             self._along(kernel.depth, query, lambda place, lanes: place.store(self.evaluate(kernel.queries, lanes)))
-        self.either(self._score_in_place, self._score_packed)
+        self.by_query_count(few=self._score_in_place, many=self._score_packed)
         self._softmax()
         with k.loop(kernel.value_panels) as panel:
-            self.either(partial(self._weigh_in_place, panel), partial(self._weigh_packed, panel))
+            self.by_query_count(few=partial(self._weigh_in_place, panel), many=partial(self._weigh_packed, panel))
             apply_epilogue(self.launch, kernel.epilogue, kernel.value_tile, kernel.column, panel, self._each_sum)
 
     @contextmanager
@@ -180,31 +214,65 @@ class _Head:
             self._along(kernel.depth, self.queries + row * k.size(kernel.query_stride), include)
             self._scores_of(row)[k.symbols[kernel.key]] = total.overall
 
+    def _masking(self, mask: Mask, lanes: Lanes) -> Expr:
+        """What the mask adds to a vector of the current query's logits."""
+        k, added = self.k, self.evaluate(mask.bias, lanes) if mask.bias else None
+        if mask.band:
+            behind, ahead = mask.band
+            own_lane = self.offset + k.symbols[self.kernel.query] - k.symbols[self.kernel.key]
+            inside = k.constant(True, BOOL, self.lanes)
+            if ahead is not None:
+                inside &= first_lanes(k, own_lane + min(ahead, MAX_SIZE) + 1, self.lanes)
+            if behind is not None:
+                inside &= ~first_lanes(k, own_lane - min(behind, MAX_SIZE), self.lanes)
+            outside = select(inside, self.zero, -math.inf)
+            added = outside if added is None else added + outside
+        assert added is not None
+        return added
+
+    def _sees_a_key(self, mask: Mask) -> Expr:
+        """The logits cannot tell: a masked one may be NaN, and one that is not masked may be -inf."""
+        seen = self.k.variable(self.k.constant(False, BOOL))
+
+        def look(lanes: Lanes) -> None:
+            unmasked = ~self._masking(mask, lanes).equals(-math.inf)
+            seen.value |= (unmasked if lanes.mask is None else unmasked & lanes.mask).fold_lanes(operator.or_)
+
+        for_each_vector(self.k, self.kernel.key, self.lanes, look)
+        return seen.value
+
     def _softmax(self) -> None:
         """Leaves the division to `scales`. Each pass takes all rows, so that the CPU overlaps their waits."""
         k, kernel, wide = self.k, self.kernel, self.lanes * _INTERLEAVED
 
-        def find_peak(place: Pointer, lanes: Lanes) -> None:
+        def find_maximum(place: Pointer, lanes: Lanes) -> None:
             logit = self.evaluate(kernel.logits, lanes, place.load(self.lanes))
+            if kernel.mask:
+                logit += self._masking(kernel.mask, lanes)
             logit = logit if lanes.mask is None else select(lanes.mask, logit, -math.inf)
             place.store(logit)
-            peaks.value = greater_of(peaks.value, logit)  # a NaN is missed here, but reaches the sum
+            maxima.value = greater_of(maxima.value, logit)  # a NaN is missed here, but reaches the sum
 
         def adjust(weights: Formula, place: Pointer, lanes: Lanes) -> None:
             place.store(self.evaluate(weights, lanes, place.load(self.lanes) * scale))
 
         with self._each_row() as row:
-            peaks = k.variable(k.constant(-math.inf, FLOAT32, self.lanes))
-            self._along(kernel.key, self._scores_of(row), find_peak)
+            maxima = k.variable(k.constant(-math.inf, FLOAT32, self.lanes))
+            self._along(kernel.key, self._scores_of(row), find_maximum)
             (self._scores_of(row) + k.size(kernel.key.extent)).store(k.constant(-math.inf, FLOAT32, wide))
-            self.peaks[row] = peaks.value.fold_lanes(greater_of)
+            self.row_maxima[row] = maxima.value.fold_lanes(greater_of)
         with self._each_row() as row:
-            peak, total = self.peaks[row], Accumulator(k, "add", FLOAT32, wide, 1)
+            row_maximum = self.row_maxima[row]
+            total = Accumulator(k, "add", FLOAT32, wide, 1)
             with k.loop(kernel.key.extent, step=wide) as key:
                 place = self._scores_of(row) + key
-                place.store(weight := exp_of_nonpositive(place.load(wide) - peak))
+                weight = exp_of_nonpositive(place.load(wide) - row_maximum)
+                place.store(weight)
                 total.include(weight)
             self.scales[row] = 1.0 / greater_of(total.overall, 1.0)  # it is less only if there are no keys
+            if kernel.mask and kernel.mask.zero_masked_rows:
+                with k.when(~(row_maximum > -math.inf), likely=False), k.when(~self._sees_a_key(kernel.mask)):
+                    self.scales[row] = 0.0
         if kernel.weights:
             with self._each_row() as row:
                 scale, self.scales[row] = self.scales[row], 1.0
@@ -218,20 +286,26 @@ class _Head:
 
     def _weigh_in_place(self, panel: Expr) -> None:
         k, kernel, tile = self.k, self.kernel, self.kernel.value_tile
+        is_even = kernel.column.extent % tile.columns == 0
         with self._each_row() as row:
-            totals = {offset: k.variable(self.zero) for offset in range(0, tile.columns, self.lanes)}
+            accumulators = {offset: k.variable(self.zero) for offset in range(0, tile.columns, self.lanes)}
             with k.loop(kernel.key.extent) as k.symbols[kernel.key]:
                 weight = self._scores_of(row)[k.symbols[kernel.key]]
-                for offset, total in totals.items():
+                for offset, total in accumulators.items():
                     column = panel * tile.columns + offset
-                    left, is_even = k.size(kernel.column.extent) - column, kernel.column.extent % tile.columns == 0
+                    left = k.size(kernel.column.extent) - column
                     # What all lanes share is loaded whatever the mask, so an empty vector must start in bounds too.
                     k.symbols[kernel.column] = column if is_even else select(left > 0, column, 0)
                     lanes = Lanes(kernel.column, self.lanes, None if is_even else first_lanes(k, left, self.lanes))
                     total.value = multiply_add(weight, self.evaluate(kernel.values, lanes), total.value)
-            for offset, total in totals.items():
+            for offset, total in accumulators.items():
                 (self.sums + (row * tile.columns + offset)).store(total.value)
 
     def _each_sum(self) -> Iterator[tuple[Pointer, Expr]]:
+        mask, columns = self.kernel.mask, self.kernel.value_tile.columns
         with self._each_row() as row:
-            yield self.sums + row * self.kernel.value_tile.columns, self.scales[row]
+            sums, scale = self.sums + row * columns, self.scales[row]
+            if mask and mask.zero_masked_rows:
+                with self.k.when(scale.equals(0.0), likely=False):  # the sums are NaN, which no scale mends
+                    sums.store(self.k.constant(0, FLOAT32, columns))
+            yield sums, scale

@@ -1,4 +1,7 @@
-"""Attention and its parts. Queries, keys and values are (batch, heads, length, head size)."""
+"""Attention and its parts. Queries, keys and values are (batch, heads, length, head size).
+
+Keys and values may have fewer heads than the queries: grouped-query attention (Ainslie et al., 2023).
+"""
 
 from __future__ import annotations
 
@@ -6,14 +9,14 @@ import math
 from typing import NamedTuple
 
 from netkiln.base import dtypes
-from netkiln.base.dtypes import BOOL, DType
+from netkiln.base.dtypes import BOOL, INT64, DType
 from netkiln.base.errors import ModelError
 from netkiln.ir import Operand, Size, Value
-from netkiln.ops.core import as_value
+from netkiln.ops.core import as_value, composite
 from netkiln.ops.elementwise import cast, equal, rsqrt, tanh, where
 from netkiln.ops.indexing import iota
-from netkiln.ops.movement import broadcast_to, concat, expand_dims, narrow, reshape, stack, transpose
-from netkiln.ops.nn import softmax, widening
+from netkiln.ops.movement import broadcast_to, expand_dims, reshape, transpose
+from netkiln.ops.nn import softmax
 from netkiln.ops.reduction import reduce_max
 
 
@@ -30,7 +33,7 @@ def join_heads(x: Value) -> Value:
 
 
 def repeat_heads(x: Value, heads: Size) -> Value:
-    """Gives each head to as many neighbours as makes `heads` of them."""
+    """Repeats each KV head for the query heads of its group."""
     batch, own, *rest = x.shape
     if own == heads:
         return x
@@ -57,13 +60,20 @@ def weighted_values(weights: Value, value: Value) -> Value:
     return weights @ repeat_heads(value, weights.shape[1])
 
 
-def band_mask(
-    queries: Size, keys: Size, offset: Operand = 0, behind: int | None = None, ahead: int | None = 0
-) -> Value:
-    """Which keys lie near enough to each query. Query `i` stands at key `offset + i`, and None is no limit."""
-    own, others = expand_dims(iota(queries), 1) + offset, iota(keys)
-    allowed = as_value(True, BOOL) if ahead is None else others - own <= ahead
-    return allowed if behind is None else allowed & (own - others <= behind)
+class Band(NamedTuple):
+    """How many keys before and after its own position a query sees. None is no limit; `behind` is a sliding window."""
+
+    behind: int | None = None
+    ahead: int | None = None
+
+    def mask(self, queries: Size, keys: Size, offset: Operand = 0) -> Value:
+        """Which keys each query sees. Query `i` stands at key `offset + i`."""
+        distance = iota(keys) - (expand_dims(iota(queries), 1) + offset)
+        allowed = as_value(True, BOOL) if self.ahead is None else distance <= self.ahead
+        return allowed if self.behind is None else allowed & (distance >= -self.behind)
+
+
+ALL_KEYS, CAUSAL = Band(), Band(ahead=0)
 
 
 def mask_as_bias(mask: Value, dtype: DType, excluded: float = -math.inf) -> Value:
@@ -72,13 +82,42 @@ def mask_as_bias(mask: Value, dtype: DType, excluded: float = -math.inf) -> Valu
 
 
 class Stages(NamedTuple):
-    """Attention's result and what came before it, in the arithmetic type."""
+    """Attention's result and what came before it. Those cost nothing unless they are used."""
 
+    result: Value
     scores: Value
     capped: Value
-    biased: Value
+    logits: Value
     weights: Value
-    result: Value
+
+
+@composite
+def scaled_dot_product_attention(
+    query: Value,
+    key: Value,
+    value: Value,
+    offset: Value,
+    bias: Value | None = None,
+    *,
+    band: Band,
+    scale: float | None,
+    softcap: float,
+    softmax_dtype: DType,
+    zero_masked_rows: bool,
+) -> Stages:
+    """Vaswani et al., "Attention Is All You Need", 2017. `attention` describes the arguments."""
+    scores = scaled_scores(query, key, scale)
+    capped = tanh(scores / softcap) * softcap if softcap > 0 else scores
+    if band != ALL_KEYS:
+        outside = mask_as_bias(band.mask(query.shape[2], key.shape[2], offset), query.dtype)
+        bias = outside if bias is None else bias + outside
+    logits = capped if bias is None else broadcast_to(capped + bias, scores.shape)
+    weights = cast(softmax(cast(logits, softmax_dtype)), query.dtype)
+    result = weighted_values(weights, value)
+    if bias is not None and zero_masked_rows:
+        is_masked = equal(reduce_max(bias, -1) if bias.rank else bias, -math.inf)
+        weights, result = (broadcast_to(where(is_masked, 0, each), each.shape) for each in (weights, result))
+    return Stages(result, scores, capped, logits, weights)
 
 
 def attention(
@@ -87,39 +126,29 @@ def attention(
     value: Value,
     bias: Value | None = None,
     *,
+    band: Band = ALL_KEYS,
+    offset: Operand = 0,
     scale: float | None = None,
     softcap: float = 0.0,
     softmax_dtype: DType | None = None,
-    may_exclude_all: bool = True,
+    zero_masked_rows: bool = True,
 ) -> Stages:
-    """Scaled dot-product attention. A query whose bias excludes every key gives zeros, if `may_exclude_all`."""
-    dtype = dtypes.arithmetic_dtype(query.dtype)
-    scores = scaled_scores(cast(query, dtype), cast(key, dtype), scale)
-    capped = tanh(scores / softcap) * softcap if softcap > 0 else scores
-    biased = capped if bias is None else broadcast_to(capped + cast(bias, dtype), scores.shape)
-    weights = cast(softmax(cast(biased, softmax_dtype or dtype)), dtype)
-    result = weighted_values(weights, cast(value, dtype))
-    if bias is not None and may_exclude_all:
-        # Mending the result, and not the weights, leaves a plain chain of product, softmax and product.
-        excluded = equal(reduce_max(bias, -1) if bias.rank else bias, -math.inf)
-        weights, result = where(excluded, 0, weights), where(excluded, 0, result)
-    return Stages(scores, capped, biased, weights, result)
+    """Scaled dot-product attention, in the arithmetic type.
 
-
-@widening
-def rotate(x: Value, cos: Value, sin: Value, *, interleaved: bool = False) -> Value:
-    """Rotary position embedding: turns a pair of the last axis by each angle, and leaves the elements after those.
-
-    A pair is two neighbours if `interleaved`, and otherwise one element of each half.
+    `offset` is the first query's position among the keys: a size, or a value of (batch, 1, 1, 1). A key outside the
+    `band` has -inf added to its logit. A query with every key masked gives zeros if `zero_masked_rows`, or else NaN.
     """
-    pairs = cos.shape[-1]
-    if interleaved:
-        first, second = narrow(x, -1, 0, pairs, 2), narrow(x, -1, 1, pairs, 2)
-    else:
-        first, second = narrow(x, -1, 0, pairs), narrow(x, -1, pairs, pairs)
-    parts = [first * cos - second * sin, first * sin + second * cos]
-    if interleaved:
-        parts = [reshape(stack(parts, -1), [*x.shape[:-1], 2 * pairs])]
-    if 2 * pairs != x.shape[-1]:
-        parts.append(narrow(x, -1, 2 * pairs, x.shape[-1] - 2 * pairs))
-    return concat(parts, -1)
+    dtype = dtypes.arithmetic_dtype(query.dtype)
+    if key.rank == value.rank == query.rank == 4 and key.shape[1] != value.shape[1]:
+        key, value = repeat_heads(key, query.shape[1]), repeat_heads(value, query.shape[1])
+    outputs = scaled_dot_product_attention(
+        *(cast(each, dtype) for each in (query, key, value)),
+        as_value(0 if band == ALL_KEYS else offset, INT64),
+        *([] if bias is None else [cast(bias, dtype)]),
+        band=band,
+        scale=scale,
+        softcap=softcap,
+        softmax_dtype=softmax_dtype or dtype,
+        zero_masked_rows=zero_masked_rows,
+    )
+    return Stages(*outputs)

@@ -16,10 +16,11 @@ from netkiln.ops.dynamic import checked, with_shape
 from netkiln.ops.elementwise import absolute, cast, equal, minimum, where
 from netkiln.ops.gradients import standardize_gradient, sum_to
 from netkiln.ops.indexing import iota, take
-from netkiln.ops.movement import concat, expand_dims, narrow, pad_axis, reshape, squeeze
+from netkiln.ops.movement import concat, expand_dims, narrow, reshape, squeeze
 from netkiln.ops.nn import rms_normalize_and_measure, sigmoid, standardize_and_measure
 from netkiln.ops.quantization import store
 from netkiln.ops.reduction import mean, reduce_max, reduce_sum
+from netkiln.ops.rotary import rotate, rotate_half
 
 
 def _wide(x: Value) -> Value:
@@ -99,14 +100,6 @@ def _even(x: Value, axis: int) -> Value:
     return checked(x, lambda needs: needs.equal(size % 2, 0, message))
 
 
-def _quarter_turn(x: Value, interleaved: bool) -> Value:
-    """Each pair (a, b) of the last axis becomes (-b, a). Shifts keep the loads contiguous, and fuse."""
-    x, position = _even(x, -1), iota(x.shape[-1])
-    apart = 1 if interleaved else x.shape[-1] // 2
-    is_first = equal(position & 1, 0) if interleaved else position < apart
-    return where(is_first, -pad_axis(x, -1, -apart, apart), pad_axis(x, -1, apart, -apart))
-
-
 def _angles(x: Value, *tables: Value) -> list[Value]:
     """They broadcast to `x`, and may not enlarge it."""
     if not x.rank or any(each.rank > x.rank for each in tables):
@@ -119,22 +112,20 @@ def _angles(x: Value, *tables: Value) -> list[Value]:
 
 
 def rotary_embedding(x: Value, cos: Value, sin: Value, interleaved: bool) -> Value:
-    """A pair is two neighbours if `interleaved`, and otherwise one element of each half of the last axis."""
-    wide = _wide(x)
-    cos, sin = _angles(wide, cos, sin)
-    return cast(wide * cos + _quarter_turn(wide, interleaved) * sin, x.dtype)
+    wide = _wide(_even(x, -1))
+    return cast(rotate(wide, *_angles(wide, cos, sin), interleaved=interleaved), x.dtype)
 
 
 def rotary_embedding_gradient(
     gradient: Value, x: Value, cos: Value, sin: Value, interleaved: bool
 ) -> tuple[Value, Value, Value]:
-    wide = _wide(x)
-    gradient, (along, across) = _like(gradient, wide, "the gradient"), _angles(wide, cos, sin)
-    return (
-        cast(gradient * along - _quarter_turn(gradient * across, interleaved), x.dtype),
-        cast(sum_to(gradient * wide, along.shape), cos.dtype),
-        cast(sum_to(gradient * _quarter_turn(wide, interleaved), across.shape), sin.dtype),
-    )
+    wide = _wide(_even(x, -1))
+    gradient = _like(gradient, wide, "the gradient")
+    wide_cos, wide_sin = _angles(wide, cos, sin)
+    of_x = gradient * wide_cos - rotate_half(gradient * wide_sin, interleaved=interleaved)
+    of_cos = sum_to(gradient * wide, wide_cos.shape)
+    of_sin = sum_to(gradient * rotate_half(wide, interleaved=interleaved), wide_sin.shape)
+    return cast(of_x, x.dtype), cast(of_cos, cos.dtype), cast(of_sin, sin.dtype)
 
 
 def _halves(x: Value, axis: int) -> tuple[Value, Value]:

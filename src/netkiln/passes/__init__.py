@@ -3,7 +3,7 @@
 from netkiln.ir import Graph
 from netkiln.ir.rewrite import rewrite
 from netkiln.passes.affine import fold_into_weights
-from netkiln.passes.fold import capture_constants, fold_constants, merge_duplicates
+from netkiln.passes.fold import capture_constants, expose_constant_keys, fold_constants, merge_duplicates
 from netkiln.passes.layout import sink_transposes
 from netkiln.passes.quantized import has_bytes, multiply_as_integers
 from netkiln.passes.recognise import recognise_composites
@@ -15,6 +15,6 @@ CLEAN_UP = (fold_constants, capture_constants, simplify, merge_duplicates)
 
 def optimise(graph: Graph) -> Graph:
     graph = rewrite(graph, multiply_as_integers) if has_bytes(graph) else graph
-    graph = rewrite(graph, *CLEAN_UP, recognise_composites)
+    graph = rewrite(graph, *CLEAN_UP, expose_constant_keys, recognise_composites)
     graph = rewrite(graph, *CLEAN_UP, sink_transposes, sink_through_reshapes)
     return rewrite(graph, *CLEAN_UP, fold_into_weights)

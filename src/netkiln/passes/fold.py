@@ -4,6 +4,7 @@ from collections.abc import Hashable
 
 from netkiln.ir import Graph, Node
 from netkiln.ir.rewrite import Replacement, Rewriter, rewrite
+from netkiln.ops.attention import scaled_dot_product_attention
 from netkiln.ops.control import COND
 from netkiln.ops.core import CONSTANT, PLACEHOLDER, Composite, fold
 from netkiln.ops.dynamic import CHECKED, RANDOM_STATE
@@ -24,6 +25,13 @@ def fold_constants(node: Node, rewriter: Rewriter) -> Replacement:
         decomposed: Replacement = node.op.decompose(*node.inputs, **node.attrs)
         return decomposed
     return fold(node)
+
+
+def expose_constant_keys(node: Node, rewriter: Rewriter) -> Replacement:
+    """Constant keys or values are the weights of ordinary layers, to be scaled, quantized and packed once."""
+    if node.op is scaled_dot_product_attention and any(value.op is CONSTANT for value in node.inputs[1:3]):
+        return scaled_dot_product_attention.decompose(*node.inputs, **node.attrs)
+    return None
 
 
 def capture_constants(node: Node, rewriter: Rewriter) -> Replacement:

@@ -11,6 +11,7 @@ from netkiln.base import dtypes
 from netkiln.base.dtypes import FLOAT32, Array
 from netkiln.base.lazy import cached_property
 from netkiln.ir import Graph, Node, Value, dim
+from netkiln.ops.attention import scaled_dot_product_attention
 from netkiln.ops.core import as_array
 from netkiln.ops.indexing import GATHER
 from netkiln.ops.linear import CONV, MATMUL
@@ -97,8 +98,10 @@ def find_sites(graph: Graph) -> list[Site]:
     for node in filter(_is_layer, graph.nodes):
         described = _DESCRIBED.fullmatch(node.origin)
         name = described["name"] if described else node.origin or node.op.name
-        seen[name] += 1
-        sites.append(Site(name if seen[name] == 1 else f"{name} #{seen[name]}", node))
+        # Attention is two products, and stored calibrations number the layers after it so.
+        for _ in range(2 if node.op is scaled_dot_product_attention else 1):
+            seen[name] += 1
+            sites.append(Site(name if seen[name] == 1 else f"{name} #{seen[name]}", node))
     return sites
 
 
@@ -107,4 +110,4 @@ def _is_layer(node: Node) -> bool:
         table = as_array(node.inputs[0])
         takes_rows = node.attrs["axis"] == 0 and len(node.inputs) == 2 and node.inputs[0].rank == 2
         return takes_rows and table is not None and table.dtype == FLOAT32 and table.size >= _LARGE_TABLE
-    return node.op in (CONV, MATMUL) and not dtypes.is_integer(node.output.dtype)
+    return node.op in (CONV, MATMUL, scaled_dot_product_attention) and not dtypes.is_integer(node.outputs[0].dtype)

@@ -4,12 +4,13 @@ from functools import partial
 
 from netkiln.base import dtypes
 from netkiln.base.dtypes import DType
-from netkiln.compiler.lower.attention import fuse_attention
+from netkiln.compiler.lower.attention import lower_attention, recognise_attention
 from netkiln.compiler.lower.conv import lower_conv
 from netkiln.compiler.lower.packing import lower_matmul, round_residual
 from netkiln.ir import Graph, Node
 from netkiln.ir.rewrite import Replacement, Rewriter, rewrite
 from netkiln.lang import Target
+from netkiln.ops.attention import scaled_dot_product_attention
 from netkiln.ops.core import Composite, make_node
 from netkiln.ops.elementwise import BITCAST, CAST, Elementwise, cast, where
 from netkiln.ops.indexing import SCATTER
@@ -21,8 +22,9 @@ from netkiln.passes import CLEAN_UP
 
 def lower(graph: Graph, target: Target, precision: DType) -> Graph:
     """`precision` is that of the products of float32 values and constant weights."""
-    if any(node.op is softmax_over or node.subgraphs for node in graph.nodes):
-        graph = rewrite(graph, fuse_attention)
+    if any(node.op in (scaled_dot_product_attention, softmax_over) or node.subgraphs for node in graph.nodes):
+        # These count uses, which merging duplicates in the same rewrite would add to.
+        graph = rewrite(graph, lower_attention, recognise_attention)
     products = (partial(rule, target, precision) for rule in (lower_matmul, lower_conv))
     return rewrite(graph, *CLEAN_UP, _widen_narrow_types, _decompose, *products, round_residual)
 

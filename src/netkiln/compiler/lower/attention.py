@@ -1,4 +1,4 @@
-"""Finds attention by what it computes: a product, a softmax and a product, with any arithmetic between them."""
+"""Makes the attention kernel's operator: from the composite, or from the nodes of an exporter that writes it out."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -9,10 +9,11 @@ from netkiln.base.dtypes import FLOAT32, DType
 from netkiln.compiler.lower.operators import ATTENTION
 from netkiln.ir import Node, Shape, Value
 from netkiln.ir.rewrite import Replacement, Rewriter
-from netkiln.ops.core import as_array, constant
+from netkiln.ops.attention import ALL_KEYS, default_scale, scaled_dot_product_attention
+from netkiln.ops.core import as_array, as_value, constant
 from netkiln.ops.elementwise import Elementwise, divide, multiply
 from netkiln.ops.linear import MATMUL
-from netkiln.ops.movement import RESHAPE, broadcast_to, reshape
+from netkiln.ops.movement import RESHAPE, broadcast_to, full, reshape, transpose
 from netkiln.ops.nn import softmax_over
 from netkiln.passes.matching import as_scalar
 
@@ -27,12 +28,45 @@ class Operation(NamedTuple):
     dtype: DType
 
 
-def fuse_attention(node: Node, rewriter: Rewriter) -> Replacement:
+def lower_attention(node: Node, rewriter: Rewriter) -> Replacement:
+    """What the kernel cannot take is left to decompose: float64, and scores or weights that are wanted."""
+    if node.op is not scaled_dot_product_attention:
+        return None
+    query, key, value, offset, *bias = node.inputs
+    result, *stages = node.outputs
+    if result.dtype != FLOAT32 or node.attrs["softmax_dtype"] != FLOAT32 or any(map(rewriter.uses, stages)):
+        return None
+    band, scale, softcap = node.attrs["band"], node.attrs["scale"], node.attrs["softcap"]
+    factors = [default_scale(query.shape[3], FLOAT32) if scale is None else as_value(scale, FLOAT32)]
+    logits = [Operation("multiply", (0, -1), FLOAT32)]
+    if softcap > 0:
+        factors = [as_value(softcap, FLOAT32), as_value(1 / softcap, FLOAT32), *factors]
+        logits += [
+            Operation("multiply", (1, -2), FLOAT32),
+            Operation("tanh", (2,), FLOAT32),
+            Operation("multiply", (3, -3), FLOAT32),
+        ]
+    mask_inputs = bias if band == ALL_KEYS else [offset, *bias]
+    attended = ATTENTION(
+        *(query, transpose(key, [0, 1, 3, 2]), value, *mask_inputs, *factors),
+        type=result.type,
+        keys=key.shape[2],
+        logits=tuple(logits),
+        band=None if band == ALL_KEYS else band,
+        has_bias=bool(bias),
+        zero_masked_rows=node.attrs["zero_masked_rows"] and bool(mask_inputs),
+        heads_per_kv_head=1 if key.shape[1] == query.shape[1] else query.shape[1] // key.shape[1],
+    )
+    return [attended, *(full(unused.shape, 0, FLOAT32) for unused in stages)]
+
+
+def recognise_attention(node: Node, rewriter: Rewriter) -> Replacement:
+    """Finds a product, a softmax and a product, with any arithmetic between them."""
     if node.op is not MATMUL or node.output.dtype != FLOAT32:
         return None
     weights, values = node.inputs
-    after = _chain(weights, lambda value: value.op is softmax_over and value.node.attrs["axes"] == (value.rank - 1,))
-    before = after and _chain(after[0].node.inputs[0], lambda value: value.op is MATMUL)
+    after = _chain(weights, _is_softmax_of_rows)  # from the softmax to the weights
+    before = after and _chain(after[0].node.inputs[0], lambda value: value.op is MATMUL)  # from the scores to it
     if not before or before[0].dtype != FLOAT32 or after[0].dtype != FLOAT32:
         return None
     if after[0].shape[-1] != weights.shape[-1]:
@@ -73,15 +107,21 @@ def fuse_attention(node: Node, rewriter: Rewriter) -> Replacement:
     return ATTENTION(*operands, values, *extras, type=node.output.type, **attrs)
 
 
+def _is_softmax_of_rows(value: Value) -> bool:
+    return value.op is softmax_over and value.node.attrs["axes"] == (value.rank - 1,)
+
+
 def _chain(result: Value, is_start: Callable[[Value], bool]) -> list[Value]:
     """The nearest start, then what leads from it to `result` element by element, in order. Empty if there is none."""
     level, seen = [result], {result: None}
     for _ in range(_LONGEST_CHAIN):
-        level = [*{each: None for value in level if _is_link(value) for each in value.node.inputs if each not in seen}]
+        inputs = [each for value in level if _is_link(value) for each in value.node.inputs]
+        level = [each for each in dict.fromkeys(inputs) if each not in seen]
         seen.update(dict.fromkeys(level))
     chain = [value for value in seen if is_start(value)][:1]
     for value in sorted(filter(_is_link, seen), key=lambda value: value.node.serial):
-        chain += [value] if any(each in chain for each in value.node.inputs) else []
+        if any(each in chain for each in value.node.inputs):
+            chain.append(value)
     return chain if all(value.rank >= 2 for value in chain) else []
 
 

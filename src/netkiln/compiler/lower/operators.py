@@ -18,7 +18,8 @@ WINOGRAD_CONV = Primitive("winograd_conv", _declared, None)
 
 DEPTHWISE_CONV = Primitive("depthwise_conv", _declared, None)
 
-# It takes queries, transposed keys and values, then the other operands of its chains `logits` and `weights`.
+# It takes queries, transposed keys and values, then the band's offset if it has a `band`, a bias if it `has_bias`,
+# and the other operands of its chains `logits` and `weights`.
 ATTENTION = Primitive("attention", _declared, None)
 
 # Memory that one kernel leaves to the next. It is in no graph.

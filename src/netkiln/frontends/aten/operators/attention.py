@@ -21,10 +21,8 @@ def _attend(
 ) -> attention.Stages:
     require(query.dtype == key.dtype == value.dtype, "Expected query, key, and value to have the same dtype")
     bias = None if mask is None else attention.mask_as_bias(mask, query.dtype if mask.dtype == BOOL else mask.dtype)
-    if causal:
-        allowed = attention.band_mask(query.shape[-2], key.shape[-2])
-        bias = attention.mask_as_bias(allowed, query.dtype) if bias is None else ops.where(allowed, bias, -math.inf)
-    return attention.attention(query, key, value, bias, scale=scale, may_exclude_all=mask is not None)
+    band = attention.CAUSAL if causal else attention.ALL_KEYS
+    return attention.attention(query, key, value, bias, band=band, scale=scale, zero_masked_rows=mask is not None)
 
 
 @aten_op("_scaled_dot_product_flash_attention_for_cpu")
@@ -40,9 +38,10 @@ def flash_attention(
 ) -> list[Value]:
     require(dropout == 0, "it does not support dropout")
     stages = _attend(query, key, value, causal, attn_mask, scale)
-    peak = ops.reduce_max(stages.biased, -1)
-    log_sum = ops.log(ops.reduce_sum(ops.exp(stages.biased - peak), -1)) + peak
-    return [ops.cast(stages.result, query.dtype), ops.squeeze(ops.where(ops.equal(peak, -math.inf), 0, log_sum), -1)]
+    row_maximum = ops.reduce_max(stages.logits, -1)
+    log_sum = ops.log(ops.reduce_sum(ops.exp(stages.logits - row_maximum), -1)) + row_maximum
+    log_sum = ops.where(ops.equal(row_maximum, -math.inf), 0, log_sum)
+    return [ops.cast(stages.result, query.dtype), ops.squeeze(log_sum, -1)]
 
 
 @aten_op("_scaled_dot_product_flash_attention_for_cpu_backward")
@@ -91,10 +90,10 @@ def multi_head_attention(
     if mask is not None:  # here, anything but 0 excludes a key
         mask = ~ops.cast(ops.expand_dims(mask, [1, 2]) if mask.rank == 2 and mask_kind == _PADDING_MASK else mask, BOOL)
         mask = attention.mask_as_bias(mask, query.dtype)
-    stages = attention.attention(query, key, value, mask, may_exclude_all=False)
+    stages = attention.attention(query, key, value, mask, zero_masked_rows=False)
     result = linear(attention.join_heads(ops.cast(stages.result, query.dtype)), out_weights, out_bias)
-    shares = ops.mean(stages.weights, 1, keepdims=False) if average_weights else stages.weights
-    return result, ops.cast(shares, query.dtype) if need_weights else None
+    attention_weights = ops.mean(stages.weights, 1, keepdims=False) if average_weights else stages.weights
+    return result, ops.cast(attention_weights, query.dtype) if need_weights else None
 
 
 @aten_op("_transformer_encoder_layer_fwd")

@@ -9,8 +9,9 @@ from netkiln.frontends.onnx.operators.choices import one_of
 from netkiln.frontends.onnx.registry import onnx_op
 from netkiln.frontends.onnx.tensors import dtype_of
 from netkiln.ir import Operand, Size, Value
-from netkiln.ops.attention import attention, band_mask, join_heads, mask_as_bias, rotate, split_heads
+from netkiln.ops.attention import Band, attention, join_heads, mask_as_bias, split_heads
 from netkiln.ops.movement import pad_axis
+from netkiln.ops.rotary import rotate
 
 
 @onnx_op(since=23)
@@ -58,24 +59,24 @@ def Attention(
         lengths = ops.reshape(nonpad_kv_seqlen, [query.shape[0], 1, 1, 1])
         offset = lengths - queries
         biases.append(mask_as_bias(ops.iota(keys) < lengths, dtype))
-    may_exclude_all = bool(biases) or left_window_size >= 0
     behind = left_window_size if left_window_size >= 0 else None
     ahead = 0 if is_causal else right_window_size if right_window_size >= 0 else None
-    if behind is not None or ahead is not None:
-        biases.append(mask_as_bias(band_mask(queries, keys, offset, behind, ahead), dtype))
 
     stages = attention(
         query,
         key,
         value,
         total_bias(biases),
+        band=Band(behind, ahead),
+        offset=offset,
         scale=scale,
         softcap=softcap,
         softmax_dtype=softmax_dtype(softmax_precision, dtype),
-        may_exclude_all=may_exclude_all,
+        zero_masked_rows=bool(biases) or behind is not None,
     )
     result = join_heads(stages.result) if is_packed else stages.result
-    inspected = stages[one_of("qk_matmul_output_mode", qk_matmul_output_mode, range(4))]
+    mode = one_of("qk_matmul_output_mode", qk_matmul_output_mode, range(4))
+    inspected = (stages.scores, stages.capped, stages.logits, stages.weights)[mode]
     return ops.cast(result, query.dtype), key, value, ops.cast(inspected, query.dtype)
 
 
@@ -109,13 +110,19 @@ def RotaryEmbedding(
     rotary_embedding_dim: int = 0,
 ) -> Value:
     heads = x if x.rank == 4 else split_heads(x, num_heads)
-    turned = rotary_embedding_dim or heads.shape[3]
+    head_size = heads.shape[3]
+    pairs = (rotary_embedding_dim or head_size) // 2
 
     def angles(cache: Value) -> Value:
         rows = cache if position_ids is None else ops.gather(cache, [position_ids])
         if rows.rank != 3:
             raise ModelError(f"the cosines and sines must come to (batch, length, pairs), not {rows.type}")
-        return ops.reshape(rows, [rows.shape[0], 1, rows.shape[1], turned // 2])
+        rows = ops.reshape(rows, [rows.shape[0], 1, rows.shape[1], pairs])
+        for_both = ops.stack([rows, rows], -1 if interleaved else -2)
+        return ops.reshape(for_both, [*rows.shape[:-1], 2 * pairs])
 
-    rotated = rotate(heads, angles(cos_cache), angles(sin_cache), interleaved=bool(interleaved))
+    cos, sin = angles(cos_cache), angles(sin_cache)
+    rotated = rotate(ops.narrow(heads, 3, 0, 2 * pairs), cos, sin, interleaved=bool(interleaved))
+    if 2 * pairs != head_size:
+        rotated = ops.concat([rotated, ops.narrow(heads, 3, 2 * pairs, head_size - 2 * pairs)], 3)
     return rotated if x.rank == 4 else join_heads(rotated)

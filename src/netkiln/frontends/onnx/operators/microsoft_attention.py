@@ -13,7 +13,7 @@ from netkiln.frontends.onnx.operators.attention import total_bias, with_past
 from netkiln.frontends.onnx.operators.microsoft_quantized import MatMulIntegerToFloat
 from netkiln.frontends.onnx.registry import MICROSOFT, onnx_op
 from netkiln.ir import Size, Value, dim
-from netkiln.ops.attention import Stages, attention, band_mask, join_heads, mask_as_bias, split_heads
+from netkiln.ops.attention import ALL_KEYS, CAUSAL, attention, join_heads, mask_as_bias, split_heads
 from netkiln.ops.dynamic import checked
 
 
@@ -48,17 +48,20 @@ def _attend(
     causal_offset: Size | None,
     excluded: float,
     scale: float,
-) -> Stages:
+) -> Value:
     dtype, queries, keys = dtypes.arithmetic_dtype(query.dtype), query.shape[2], key.shape[2]
     biases = [] if bias is None else [ops.cast(bias, dtype)]
     if mask is not None:
         biases.append(_padding_bias(mask, query.shape[0], keys, dtype, excluded))
-    if causal_offset is not None:
-        allowed = band_mask(queries, keys, causal_offset)
-        if causal_offset + queries != keys:  # the last query sees every key, even where there are more of those
-            allowed = allowed | ops.expand_dims(ops.equal(ops.iota(queries), queries - 1), 1)
-        biases.append(mask_as_bias(allowed, dtype))
-    return attention(query, key, value, total_bias(biases), scale=scale or None, may_exclude_all=False)
+    band, offset = (ALL_KEYS, 0) if causal_offset is None else (CAUSAL, causal_offset)
+    if band == CAUSAL and offset + queries != keys:
+        # The last query sees every key, even where there are more of those, which no band can say.
+        is_last = ops.expand_dims(ops.equal(ops.iota(queries), queries - 1), 1)
+        biases.append(mask_as_bias(band.mask(queries, keys, offset) | is_last, dtype))
+        band = ALL_KEYS
+    bias = total_bias(biases)
+    stages = attention(query, key, value, bias, band=band, offset=offset, scale=scale or None, zero_masked_rows=False)
+    return ops.cast(join_heads(stages.result), query.dtype)
 
 
 def _self_attention(
@@ -76,9 +79,9 @@ def _self_attention(
     query, key, value = (split_heads(part, heads) for part in parts)
     key, value, past_length = with_past(key, value, *((None, None) if past is None else (past[0], past[1])))
     offset = past_length if is_causal else None
-    stages = _attend(query, key, value, mask, bias, causal_offset=offset, excluded=excluded, scale=scale)
+    result = _attend(query, key, value, mask, bias, causal_offset=offset, excluded=excluded, scale=scale)
     present = ops.stack([key, value], 0) if key.shape[3] == value.shape[3] else None
-    return ops.cast(join_heads(stages.result), query.dtype), present
+    return result, present
 
 
 def split_last(x: Value, sizes: Sequence[Size]) -> list[Value]:
@@ -187,7 +190,7 @@ def MultiHeadAttention(
     if key.rank == 3:
         key, value = split_heads(key, num_heads), split_heads(value, num_heads)
     key, value, past_length = with_past(key, value, past_key, past_value)
-    stages = _attend(
+    result = _attend(
         query,
         key,
         value,
@@ -197,7 +200,7 @@ def MultiHeadAttention(
         excluded=mask_filter_value,
         scale=scale,
     )
-    return ops.cast(join_heads(stages.result), query.dtype), key, value
+    return result, key, value
 
 
 def _unpack(packed: Value, count: int) -> list[Value]:

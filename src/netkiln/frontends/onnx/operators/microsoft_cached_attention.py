@@ -13,7 +13,7 @@ from netkiln.frontends.onnx.operators.microsoft_attention import refuse, split_l
 from netkiln.frontends.onnx.operators.normalization import RMSNormalization
 from netkiln.frontends.onnx.registry import MICROSOFT, onnx_op
 from netkiln.ir import Size, Value, dim
-from netkiln.ops.attention import attention, band_mask, join_heads, mask_as_bias, split_heads
+from netkiln.ops.attention import Band, attention, join_heads, mask_as_bias, split_heads
 from netkiln.ops.core import as_value
 from netkiln.ops.dynamic import read_sizes
 from netkiln.ops.movement import pad_axis
@@ -105,21 +105,22 @@ def GroupQueryAttention(
     key, value = _cached(past_key, key, key_starts, total), _cached(past_value, value, key_starts, total)
 
     dtype = dtypes.arithmetic_dtype(query.dtype)
-    behind = local_window_size - 1 if local_window_size >= 0 else None
-    allowed = band_mask(queries, total, starts, behind, 0 if causal else None) & (ops.iota(total) < lengths)
-    bias = mask_as_bias(allowed, dtype)
+    band = Band(behind=local_window_size - 1 if local_window_size >= 0 else None, ahead=0 if causal else None)
+    is_filled = ops.iota(total) < lengths
+    bias = mask_as_bias(is_filled, dtype)
     if attention_bias is not None:
         bias = bias + ops.cast(ops.narrow(attention_bias, -1, 0, total), dtype)
     used = [ops.narrow(cache, 2, 0, total) for cache in (key, value)]
-    stages = attention(query, used[0], used[1], bias, scale=scale or None, softcap=softcap)
+    stages = attention(query, used[0], used[1], bias, band=band, offset=starts, scale=scale or None, softcap=softcap)
     result, weights = stages.result, stages.weights
     if head_sink is not None or smooth_softmax == 1:
         sink = ops.full((), 0, dtype) if head_sink is None else ops.reshape(head_sink, [num_heads, 1, 1])
-        with_sink = 1 + 1 / ops.reduce_sum(ops.exp(stages.biased - ops.cast(sink, dtype)), -1)
+        with_sink = 1 + 1 / ops.reduce_sum(ops.exp(stages.logits - ops.cast(sink, dtype)), -1)
         result, weights = result / with_sink, weights / with_sink
     outputs = [ops.cast(join_heads(result), query.dtype), key, value]
     if one_of("qk_output", qk_output, range(3)):
-        outputs.append(ops.cast(ops.where(allowed, stages.biased, 0) if qk_output == 1 else weights, query.dtype))
+        allowed = band.mask(queries, total, starts) & is_filled
+        outputs.append(ops.cast(ops.where(allowed, stages.logits, 0) if qk_output == 1 else weights, query.dtype))
     return tuple(outputs)
 
 
