@@ -10,9 +10,13 @@ import netkiln as nk
 from netkiln import ops
 from netkiln.api.sources import Request, open_source
 from netkiln.formats import calibration as calibration_file
+from netkiln.ir.node import originating_from
+from netkiln.ops.attention import attention
 from netkiln.ops.reference import evaluate
+from netkiln.passes import optimise
 from netkiln.quant.apply import apply
 from netkiln.quant.calibrate import calibrate
+from netkiln.quant.sites import find_sites
 from tests.support import graph_of
 
 
@@ -197,3 +201,15 @@ def test_an_unknown_method_is_refused():
 def test_samples_of_nothing_but_zeros_give_a_finite_model(rows):
     quantized = nk.quantize(dense(), [{"x": np.zeros((rows, 16), np.float32)}])
     assert np.isfinite(evaluate(quantized, GOOD)["y0"]).all()
+
+
+def test_attention_counts_as_the_two_products_that_stored_calibrations_name():
+    x, weights = ops.placeholder("x", [1, 2, 3, 16]), weights_from(0)
+    with originating_from("block"):
+        projected = x @ weights(16, 16)
+        graph = graph_of(attention(projected, projected, projected).result @ weights(16, 8))
+    sites = find_sites(optimise(graph))
+    assert [site.name for site in sites if not site.obstacle] == ["block", "block #4"]
+    assert len(sites) == 4
+    (inputs,) = samples_of(x.shape, count=1)
+    assert error_of(nk.quantize(graph, samples_of(x.shape)), graph, inputs) < 0.05

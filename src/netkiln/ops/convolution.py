@@ -75,7 +75,7 @@ def weight_gradient(x: Value, gradient: Value, window: Window, groups: int = 1) 
     return move_axis(reshape(sums, [outputs, *window.kernel, channels]), -1, 1)
 
 
-def spread(x: Value, axis: int, distance: int) -> Value:
+def dilate(x: Value, axis: int, distance: int) -> Value:
     """Puts zeros between the elements along `axis`, until they are `distance` apart."""
     if distance == 1:
         return x
@@ -107,7 +107,7 @@ def _split_into_phases(weights: Value, window: Window, groups: int) -> Value:
     channels, outputs = weights.shape[0] // groups, weights.shape[1]
     distances = [dim.ceil_div(span, stride) for span, stride in zip(window.spans, window.strides, strict=True)]
     for axis, (count, stride, dilation) in enumerate(zip(distances, window.strides, window.dilations, strict=True), 2):
-        weights = spread(weights, axis, dilation)
+        weights = dilate(weights, axis, dilation)
         weights = pad_axis(weights, axis, 0, count * stride - weights.shape[axis])
     alternating = [size for pair in zip(distances, window.strides, strict=True) for size in pair]
     split = reshape(weights, [groups, channels, outputs, *alternating])

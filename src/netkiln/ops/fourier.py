@@ -50,12 +50,12 @@ def transform(x: Complex, bins: Size | None = None) -> Complex:
     length = x.real.shape[-1]
     bins = length if bins is None else bins
     if not isinstance(length, int):
-        spectrum = _by_convolution(x)
+        spectrum = _bluestein(x)
     elif length <= _LONGEST_DIRECT:
         return _directly(x, bins)
     else:
         rows = next(each for each in range(math.isqrt(length), 0, -1) if length % each == 0)
-        spectrum = _in_two_steps(x, rows, length // rows, transform) if rows > 1 else _by_convolution(x)
+        spectrum = _cooley_tukey(x, rows, length // rows, transform) if rows > 1 else _bluestein(x)
     return spectrum.map(lambda part: narrow(part, -1, 0, bins))
 
 
@@ -77,7 +77,7 @@ def with_length(x: Value, length: Size) -> Value:
     return pad_axis(x, -1, 0, length - x.shape[-1])
 
 
-def _roots(steps: Value, length: Size, dtype: DType) -> Complex:
+def _twiddle_factors(steps: Value, length: Size, dtype: DType) -> Complex:
     """`exp(-2πi * steps / length)`, exact where that lies on an axis."""
     turn = remainder(steps, length)
     angle = cast(turn, FLOAT64) * (-2 * math.pi) / length
@@ -89,10 +89,10 @@ def _roots(steps: Value, length: Size, dtype: DType) -> Complex:
 def _directly(x: Complex, bins: Size | None = None) -> Complex:
     length = x.real.shape[-1]
     steps = expand_dims(iota(length), 1) * iota(length if bins is None else bins)
-    return x.times(_roots(steps, length, x.real.dtype), Value.__matmul__)
+    return x.times(_twiddle_factors(steps, length, x.real.dtype), Value.__matmul__)
 
 
-def _in_two_steps(x: Complex, rows: Size, columns: Size, step: Callable[[Complex], Complex]) -> Complex:
+def _cooley_tukey(x: Complex, rows: Size, columns: Size, step: Callable[[Complex], Complex]) -> Complex:
     """Cooley and Tukey's method: transforms the columns of the samples laid out as a matrix, and then its rows."""
     shape = x.real.shape
 
@@ -100,21 +100,21 @@ def _in_two_steps(x: Complex, rows: Size, columns: Size, step: Callable[[Complex
         return move_axis(part, -1, -2)
 
     by_column = step(x.map(lambda part: swap(reshape(part, [*shape[:-1], rows, columns]))))
-    twiddles = _roots(expand_dims(iota(columns), 1) * iota(rows), rows * columns, x.real.dtype)
+    twiddles = _twiddle_factors(expand_dims(iota(columns), 1) * iota(rows), rows * columns, x.real.dtype)
     return step(by_column.times(twiddles).map(swap)).map(lambda part: reshape(swap(part), shape))
 
 
-def _by_convolution(x: Complex) -> Complex:
+def _bluestein(x: Complex) -> Complex:
     """Bluestein's method, with a circular convolution whose length is a square."""
     length, dtype = x.real.shape[-1], x.real.dtype
     (side,) = read_sizes(cast(ceil(sqrt(as_value(2 * length, FLOAT64))), INT64))
     padded = side * side
 
     def chirp(index: Value) -> Complex:
-        return _roots(index * index, 2 * length, dtype)
+        return _twiddle_factors(index * index, 2 * length, dtype)
 
     def square_transform(signal: Complex) -> Complex:
-        return _in_two_steps(signal, side, side, _directly)
+        return _cooley_tukey(signal, side, side, _directly)
 
     signal = x.times(chirp(iota(length))).map(lambda part: with_length(part, padded))
     response = chirp(minimum(iota(padded), padded - iota(padded))).conjugate()

@@ -142,9 +142,10 @@ def swiglu(x: Value, axis: int) -> Value:
 
 def swiglu_gradient(gradient: Value, x: Value, axis: int) -> Value:
     gate, value = _halves(x, axis)
-    gradient, opening = _like(gradient, gate, "the gradient"), sigmoid(gate)
-    parts = gradient * value * opening * (1 + gate * (1 - opening)), gradient * gate * opening
-    return concat([cast(each, x.dtype) for each in parts], axis)
+    gradient, logistic = _like(gradient, gate, "the gradient"), sigmoid(gate)
+    of_gate = gradient * value * logistic * (1 + gate * (1 - logistic))
+    of_value = gradient * gate * logistic
+    return concat([cast(of_gate, x.dtype), cast(of_value, x.dtype)], axis)
 
 
 def dynamic_quantize(x: Value, smoothing: Value | None, group_ends: Value | None) -> tuple[Value, Value]:
@@ -159,8 +160,8 @@ def dynamic_quantize(x: Value, smoothing: Value | None, group_ends: Value | None
         wide = wide * cast(_wide(_smoothing_of_rows(x, smoothing, group_ends)), FLOAT32)
     elif group_ends is not None:
         raise ModelError("group_index needs smooth_scales")
-    peak = reduce_max(absolute(wide), -1)
-    scale = where(peak < 0, 0, peak) / 127  # an empty row has no peak
+    absolute_maximum = reduce_max(absolute(wide), -1)
+    scale = where(absolute_maximum < 0, 0, absolute_maximum) / 127  # an empty row has none
     return store(wide / where(equal(scale, 0), 1, scale), None, INT8), squeeze(scale, -1)
 
 

@@ -9,7 +9,7 @@ from netkiln.ir import Node, Op, Shape, Value, dim
 from netkiln.ir.graph import reachable
 from netkiln.ir.node import next_serial
 from netkiln.ops import elementwise
-from netkiln.ops.convolution import spread
+from netkiln.ops.convolution import dilate
 from netkiln.ops.core import Axes, make_node
 from netkiln.ops.dynamic import CHECKED
 from netkiln.ops.elementwise import CAST, cast, where
@@ -94,7 +94,7 @@ def _pool(node: Node, gradient: Value, x: Value) -> list[Value]:
     assert node.attrs["combine"] == "add"
     window, pads = node.attrs["window"], []
     for axis, (stride, span, (before, _)) in enumerate(zip(window.strides, window.spans, window.pads, strict=True), 1):
-        gradient = spread(gradient, axis, stride)
+        gradient = dilate(gradient, axis, stride)
         pads.append((span - 1 - before, x.shape[axis] + before - gradient.shape[axis]))
     return [POOL(gradient, combine="add", window=window._replace(strides=(1,) * len(pads), pads=tuple(pads)))]
 

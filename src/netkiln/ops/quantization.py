@@ -17,7 +17,7 @@ from netkiln.ops.movement import broadcast_to, expand_dims, narrow, reshape
 from netkiln.ops.reduction import reduce_max, reduce_min
 
 
-def spread(parameter: Value, shape: Shape, axis: int, block_size: int = 0) -> Value:
+def broadcastable(parameter: Value, shape: Shape, axis: int, block_size: int = 0) -> Value:
     """A scale or zero point for the whole tensor, each index of `axis` or each block, made to broadcast to `shape`."""
     if parameter.size == 1:
         return reshape(parameter, ())

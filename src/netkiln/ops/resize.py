@@ -149,10 +149,9 @@ def _nearest(x: Value, target: Target, method: Method) -> Value:
     axis, length = target.axis, x.shape[target.axis]
     factor = _whole_factor(x, target)
     if factor and _repeats_elements(method):
-        spread = expand_dims(x, axis + 1)
-        return reshape(
-            broadcast_to(spread, with_size(spread.shape, axis + 1, factor)), with_size(x.shape, axis, target.size)
-        )
+        expanded = expand_dims(x, axis + 1)
+        repeated = broadcast_to(expanded, with_size(expanded.shape, axis + 1, factor))
+        return reshape(repeated, with_size(x.shape, axis, target.size))
     roundings: dict[Rounding, Callable[[Value], Value]] = {
         "floor": floor,
         "ceil": ceil,

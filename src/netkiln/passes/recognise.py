@@ -52,17 +52,17 @@ def _softmax(powers: dict[Value, float]) -> Value | None:
     (shifted,) = weights.node.inputs
     if shifted.op is not elementwise.subtract:
         return None
-    x, peak = shifted.node.inputs
-    return nn.softmax_over(x, axes=summed[1]) if _reduction(peak, "maximum") == (x, summed[1]) else None
+    x, maximum = shifted.node.inputs
+    return nn.softmax_over(x, axes=summed[1]) if _reduction(maximum, "maximum") == (x, summed[1]) else None
 
 
 def _normalization(powers: dict[Value, float]) -> Value | None:
     """`x / sqrt(mean(x * x) + epsilon)`, where `x` may be centred, times any scales."""
-    spread = next((factor for factor, power in powers.items() if power == -0.5), None)
-    if spread is None or sorted(powers.values())[1:] != [1] * (len(powers) - 1):
+    under_root = next((factor for factor, power in powers.items() if power == -0.5), None)
+    if under_root is None or sorted(powers.values())[1:] != [1] * (len(powers) - 1):
         return None
-    parts = split_constant(spread) if spread.op is elementwise.add else None
-    variance, epsilon = (parts[0], as_scalar(parts[1])) if parts else (spread, 0.0)
+    parts = split_constant(under_root) if under_root.op is elementwise.add else None
+    variance, epsilon = (parts[0], as_scalar(parts[1])) if parts else (under_root, 0.0)
     if epsilon is None or variance.op is not mean_of:
         return None
     squares, axes = expand(variance.node.inputs[0], powers, sums=False), variance.node.attrs["axes"]
@@ -75,7 +75,7 @@ def _normalization(powers: dict[Value, float]) -> Value | None:
     else:
         result = nn.rms_normalize(x, axes=axes, epsilon=epsilon)
     for scale in powers:
-        if scale not in (x, spread):
+        if scale not in (x, under_root):
             result = result * scale
     return result
 

@@ -42,7 +42,7 @@ def LinearAttention(
     state_shape = (batch, heads, key_size, values.shape[3])
     keeps_states = any(outputs[2:])
 
-    def absorb_token(time: Value, state: Value) -> tuple[bool, list[Value], list[Value]]:
+    def update_state(time: Value, state: Value) -> tuple[bool, list[Value], list[Value]]:
         def column(sequence: Value) -> Value:
             return ops.expand_dims(ops.take(sequence, time, 2), 3)
 
@@ -63,7 +63,7 @@ def LinearAttention(
     if length == 0:
         result = ops.full([batch, 0, output_heads * state_shape[3]], 0, query.dtype)
         return result, ops.cast(first, state_dtype), ops.full([batch, 0, *state_shape[1:]], 0, state_dtype)
-    (last,), (reads, *states) = ops.loop(length, [first], absorb_token)
+    (last,), (reads, *states) = ops.loop(length, [first], update_state)
     result = ops.move_axis(reads, 0, 1) * (scale or default_scale(key_size, FLOAT32))
     snapshots = [ops.cast(ops.move_axis(each, 0, 1), state_dtype) for each in states]
     return ops.cast(result, query.dtype), ops.cast(last, state_dtype), *snapshots

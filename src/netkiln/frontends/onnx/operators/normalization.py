@@ -87,14 +87,14 @@ def BatchNormalization(
     if not (training_mode if opset >= 14 else any(outputs[1:])):
         return (ops.reshape(ops.batch_norm(x, scale, bias, average, variance, epsilon=epsilon), shape),)
 
-    def blend(running: Value, current: Value) -> Value:
+    def moving_average(running: Value, current: Value) -> Value:
         kept = ops.cast(running, current.dtype) * momentum
         return ops.cast(kept + ops.reshape(current, running.shape) * (1 - momentum), running.dtype)
 
     current = normalization.moments(x, (0, *range(2, x.rank)))
     y = ops.reshape(ops.batch_norm(x, scale, bias, *current, epsilon=epsilon), shape)
     saved = [ops.cast(ops.reshape(each, average.shape), x.dtype) for each in current] if opset < 14 else []
-    return y, blend(average, current[0]), blend(variance, current[1]), *saved
+    return y, moving_average(average, current[0]), moving_average(variance, current[1]), *saved
 
 
 @onnx_op(since=6)

@@ -10,7 +10,7 @@ from netkiln.frontends.onnx.registry import MICROSOFT, onnx_op
 from netkiln.frontends.onnx.tensors import dtype_of
 from netkiln.ir import Value
 from netkiln.ops.convolution import add_bias
-from netkiln.ops.quantization import centred, dequantize, quantize, quantize_dynamically, spread, store
+from netkiln.ops.quantization import broadcastable, centred, dequantize, quantize, quantize_dynamically, store
 
 
 @onnx_op(since=10)
@@ -30,14 +30,14 @@ def QuantizeLinear(
     if zero_point is not None:
         if zero_point.dtype != dtype:
             raise ModelError(f"output_dtype is {dtype}, but the zero point is {zero_point.dtype}")
-        zero_point = spread(zero_point, x.shape, axis, block_size)
+        zero_point = broadcastable(zero_point, x.shape, axis, block_size)
     if precision:
         scale = ops.cast(scale, dtype_of(precision))
     elif scale.dtype.itemsize == 1 or not dtypes.is_float(scale.dtype):  # no type to divide in
         scale = ops.cast(scale, FLOAT32)
     # Floats under 8 bits have no infinity or NaN to overflow to.
     saturates = bool(saturate) or not dtype.name.startswith("float8")
-    return quantize(x, spread(scale, x.shape, axis, block_size), zero_point, dtype, saturate=saturates)
+    return quantize(x, broadcastable(scale, x.shape, axis, block_size), zero_point, dtype, saturate=saturates)
 
 
 @onnx_op(since=10)
@@ -54,8 +54,8 @@ def DequantizeLinear(
     dtype = dtype_of(output_dtype) if output_dtype else scale.dtype
     if not dtypes.is_float(dtype):
         raise ModelError(f"cannot dequantize to {dtype}")
-    zero_point = None if zero_point is None else spread(zero_point, x.shape, axis, block_size)
-    return dequantize(x, spread(scale, x.shape, axis, block_size), zero_point, dtype)
+    zero_point = None if zero_point is None else broadcastable(zero_point, x.shape, axis, block_size)
+    return dequantize(x, broadcastable(scale, x.shape, axis, block_size), zero_point, dtype)
 
 
 @onnx_op(since=11)
@@ -120,7 +120,7 @@ def ConvInteger(
 ) -> Value:
     return Conv(
         centred(x, None if x_zero_point is None else ops.reshape(x_zero_point, ())),
-        centred(w, None if w_zero_point is None else spread(w_zero_point, w.shape, 0)),
+        centred(w, None if w_zero_point is None else broadcastable(w_zero_point, w.shape, 0)),
         auto_pad=auto_pad,
         dilations=dilations,
         group=group,
@@ -162,5 +162,5 @@ def QLinearConv(
         strides=strides,
     )
     sums = ops.cast(add_bias(products, bias), FLOAT32)
-    factor = ops.reshape(x_scale, ()) * spread(w_scale, sums.shape, 1) / ops.reshape(y_scale, ())
+    factor = ops.reshape(x_scale, ()) * broadcastable(w_scale, sums.shape, 1) / ops.reshape(y_scale, ())
     return store(sums * factor, ops.reshape(y_zero_point, ()), y_zero_point.dtype)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 from netkiln import ops
@@ -12,8 +13,8 @@ from netkiln.frontends.onnx.registry import onnx_op
 from netkiln.ir import Shape, Value
 from netkiln.ops.activations import elu, hard_sigmoid, leaky_relu, softplus
 from netkiln.ops.dynamic import with_shape
+from netkiln.ops.recurrent import Activation, GruGates, LstmGates, Step, gru_cell, lstm_cell, scan, split_gates
 
-Activation: TypeAlias = Callable[[Value], Value]
 # Multiplies by one direction's matrix. It also gets the matrix's name, "W" or "R", and the direction's number.
 Multiply: TypeAlias = Callable[[Value, Value, str, int], Value]
 _Inputs: TypeAlias = tuple[Value, Value, Value, Value | None, Value | None]  # X, W, R, B and sequence_lens
@@ -82,53 +83,25 @@ class _Direction(NamedTuple):
     clip: float | None
     multiply: Multiply
 
-    def recur(self, hidden: Value, gates: range | None = None) -> Value:
+    def project(self, hidden: Value, gates: range | None = None) -> Value:
         """What `hidden` adds to some of the gates, or all."""
         matrix, size = self.recurrences[self.number], self.recurrences.shape[2]
         rows = matrix if gates is None else ops.narrow(matrix, 0, gates.start * size, len(gates) * size)
         return self.multiply(hidden, ops.transpose(rows, [1, 0]), "R", self.number)
 
-    def gate(self, activation: int, x: Value) -> Value:
-        return self.activations[activation](x if self.clip is None else ops.clip(x, -self.clip, self.clip))
+    def clipped(self, number: int) -> Activation:
+        activation, limit = self.activations[number], self.clip
+        return activation if limit is None else lambda x: activation(ops.clip(x, -limit, limit))
 
 
 class _Cell(NamedTuple):
-    """`step(projected_input, *states)` gives the next states, output first. `bias` is added to that input."""
-
-    bias: Value
-    step: Callable[..., list[Value]]
-
-
-def _split(x: Value, count: int) -> list[Value]:
-    size = x.shape[-1] // count
-    return [ops.narrow(x, -1, index * size, size) for index in range(count)]
+    bias: Value  # added to the projected input
+    step: Step
 
 
 def _shaped(value: Value | None, shape: Shape, name: str, dtype: dtypes.DType) -> Value:
     """An input of the right shape in the type of the arithmetic, or zeros if it is left out."""
     return ops.full(shape, 0, dtype) if value is None else ops.cast(with_shape(value, shape, name), dtype)
-
-
-def _scan(
-    cell: _Cell, inputs: Value, states: Sequence[Value], lengths: Value | None, backward: bool
-) -> tuple[Value, list[Value]]:
-    """Every step's output and the last states. Past its length, a sample keeps its states and gives zeros."""
-    steps = inputs.shape[0]
-
-    def advance(trip: Value, *before: Value) -> tuple[bool, list[Value], list[Value]]:
-        time = (steps - 1) - trip if backward else trip
-        after = cell.step(ops.gather(inputs, [time]), *before)
-        if lengths is None:
-            return True, after, after[:1]
-        kept = [ops.where(time < lengths, new, old) for new, old in zip(after, before, strict=True)]
-        return True, kept, [ops.where(time < lengths, after[0], 0)]
-
-    if steps == 0:
-        return ops.full([0, *states[0].shape], 0, inputs.dtype), list(states)
-    last, (outputs,) = ops.loop(steps, states, advance)
-    if lengths is not None:
-        last = [ops.where(lengths > 0, state, 0) for state in last]
-    return ops.flip(outputs, 0) if backward else outputs, last
 
 
 def _run(
@@ -165,12 +138,13 @@ def _run(
     outputs, finals = [], []
     for number in range(count):
         own_activations = activations[number * len(default_activations) :]
-        input_bias, recurrent_bias = _split(bias[number], 2)
+        input_bias, recurrent_bias = split_gates(bias[number], 2)
         own = _Direction(number, recurrence, input_bias, recurrent_bias, own_activations, options.clip, multiply)
         cell = make_cell(own)
         projected = multiply(sequence, ops.transpose(weights[number], [1, 0]), "W", number) + cell.bias
         states = [state[:, number] if batch_first else state[number] for state in initial]
-        output, final = _scan(cell, projected, states, lengths, backward=number == 1 or direction == "reverse")
+        reverse = number == 1 or direction == "reverse"
+        output, final = scan(cell.step, projected, states, lengths=lengths, reverse=reverse)
         outputs.append(output)
         finals.append(final)
     y = ops.move_axis(ops.stack(outputs, 1), 2, 0) if batch_first else ops.stack(outputs, 1)
@@ -190,7 +164,7 @@ def RNN(
 ) -> tuple[Value, ...]:
     def make_cell(own: _Direction) -> _Cell:
         def step(projected: Value, hidden: Value) -> list[Value]:
-            return [own.gate(0, projected + own.recur(hidden))]
+            return [own.clipped(0)(projected + own.project(hidden))]
 
         return _Cell(own.input_bias + own.recurrent_bias, step)
 
@@ -209,28 +183,20 @@ def GRU(
     linear_before_reset: int = 0,
     **attributes: Any,
 ) -> tuple[Value, ...]:
-    def blend(update: Value, candidate: Value, hidden: Value) -> list[Value]:
-        return [(1 - update) * candidate + update * hidden]
-
-    def resetting_after_product(own: _Direction) -> _Cell:
+    def make_cell(own: _Direction) -> _Cell:
         def step(projected: Value, hidden: Value) -> list[Value]:
-            new, old = _split(projected, 3), _split(own.recur(hidden) + own.recurrent_bias, 3)
-            update, reset = own.gate(0, new[0] + old[0]), own.gate(0, new[1] + old[1])
-            return blend(update, own.gate(1, new[2] + reset * old[2]), hidden)
+            update, reset, candidate = split_gates(projected, 3)
+            from_input, project = GruGates(reset, update, candidate), None
+            if linear_before_reset:
+                update, reset, candidate = split_gates(own.project(hidden) + own.recurrent_bias, 3)
+            else:
+                update, reset = split_gates(own.project(hidden, range(2)), 2)
+                candidate, project = hidden, partial(own.project, gates=range(2, 3))
+            from_hidden, activations = GruGates(reset, update, candidate), (own.clipped(0), own.clipped(1))
+            return [gru_cell(from_input, from_hidden, hidden, activations, project_after_reset=project)[0]]
 
-        return _Cell(own.input_bias, step)
+        return _Cell(own.input_bias if linear_before_reset else own.input_bias + own.recurrent_bias, step)
 
-    def resetting_before_product(own: _Direction) -> _Cell:
-        size = own.recurrences.shape[2]
-
-        def step(projected: Value, hidden: Value) -> list[Value]:
-            update, reset = _split(own.gate(0, projected[:, : 2 * size] + own.recur(hidden, range(2))), 2)
-            candidate = own.gate(1, projected[:, 2 * size :] + own.recur(reset * hidden, range(2, 3)))
-            return blend(update, candidate, hidden)
-
-        return _Cell(own.input_bias + own.recurrent_bias, step)
-
-    make_cell = resetting_after_product if linear_before_reset else resetting_before_product
     return _run(make_cell, 3, ["Sigmoid", "Tanh"], (x, w, r, b, sequence_lens), [initial_h], _Options.parse(attributes))
 
 
@@ -261,18 +227,16 @@ def run_lstm(
 ) -> tuple[Value, ...]:
     def make_cell(own: _Direction) -> _Cell:
         shape = (own.recurrences.shape[0], 3 * own.recurrences.shape[2])
-        peepholes = None if p is None else _split(_shaped(p, shape, "P", own.input_bias.dtype)[own.number], 3)
+        peepholes: list[Value | None] = [None] * 3
+        if p is not None:
+            of_input, of_output, of_forget = split_gates(_shaped(p, shape, "P", own.input_bias.dtype)[own.number], 3)
+            peepholes = [of_input, of_forget, of_output]
+        activations = own.clipped(0), own.clipped(1), own.activations[2]
 
-        def step(projected: Value, hidden: Value, memory: Value) -> list[Value]:
-            sums = _split(projected + own.recur(hidden), 4)  # input, output, forget, candidate
-
-            def gate(index: int, seen: Value) -> Value:
-                return own.gate(0, sums[index] if peepholes is None else sums[index] + peepholes[index] * seen)
-
-            admit = gate(0, memory)
-            retain = 1 - admit if input_forget else gate(2, memory)
-            memory = retain * memory + admit * own.gate(1, sums[3])
-            return [gate(1, memory) * own.activations[2](memory), memory]
+        def step(projected: Value, hidden: Value, cell: Value) -> Sequence[Value]:
+            to_input, to_output, to_forget, to_cell = split_gates(projected + own.project(hidden), 4)
+            sums = LstmGates(to_input, to_forget, to_cell, to_output)
+            return lstm_cell(sums, cell, activations, peepholes=peepholes, coupled=input_forget)[:2]
 
         return _Cell(own.input_bias + own.recurrent_bias, step)
 
