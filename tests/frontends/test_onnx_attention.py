@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 
 import netkiln as nk
+from netkiln.api.sources import Request, open_source
 from tests.frontends.onnx_models import check_node, floats, ints, node_model, run, run_onnx_reference
+from tests.support import kernel_kinds
 
 
 def packed(x):
@@ -55,6 +57,12 @@ def test_a_query_with_no_keys_gives_zeros(extras, attributes):
     result, _, _, weights = run(*model)
     assert not result[:, :, 0].any() and not weights[:, :, 0].any()
     np.testing.assert_allclose(weights[:, :, 1:].sum(-1), 1, rtol=1e-5)
+
+
+def test_a_causal_window_over_shared_heads_is_one_kernel_with_no_stored_mask():
+    query, key = floats(1, 4, 300, 8), floats(1, 2, 300, 8)
+    model, _ = node_model("Attention", query, key, key, opset=25, is_causal=1, left_window_size=5)
+    assert kernel_kinds(open_source(model).graph(Request())) == ["Attention"]
 
 
 def test_the_first_scores_are_not_capped():
