@@ -86,7 +86,7 @@ def test_inner_values_keep_their_names_and_types():
 def test_tables_are_stored_in_float16(nodes):
     model, table = parse(f"g (float16[1, 64] x, int64[3] ids) => (y) {{ {nodes} }}"), floats(512, 64, dtype=np.float16)
     model.graph.initializer.append(numpy_helper.from_array(table, "table"))
-    assert Build(import_model(model), targets.resolve("host")).schedule.memory.weight_bytes < 1.2 * table.nbytes
+    assert Build(import_model(model), targets.resolve("host")).planned.weight_bytes < 1.2 * table.nbytes
 
 
 @pytest.mark.parametrize(("inner", "agrees"), [(10, True), (1, False)])

@@ -68,7 +68,7 @@ def isin(elements: Operand, known: Operand, *, assume_unique: bool = False, inve
     return ~found if invert else found
 
 
-def _tally(bins: Value, count: Size, weights: Value) -> Value:
+def _histogram(bins: Value, count: Size, weights: Value) -> Value:
     """What goes to the bin `count` is dropped."""
     return ops.narrow(ops.scatter(ops.full([count + 1], 0, weights.dtype), [bins], weights, "add"), 0, 0, count)
 
@@ -86,7 +86,9 @@ def histc(x: Value, bins: Size = 100, low: Scalar = 0, high: Scalar = 0) -> Valu
     is_valid = is_finite(first) & is_finite(last) & (first <= last)
     values = provided(values, is_valid, "the range must be finite, and max must be larger than min")
     place = ops.clip(ops.cast((values - first) * bins / (last - first), INT64), 0, bins - 1)
-    return ops.cast(_tally(ops.where((values >= first) & (values <= last), place, bins), bins, tensor_of(1)), x.dtype)
+    return ops.cast(
+        _histogram(ops.where((values >= first) & (values <= last), place, bins), bins, tensor_of(1)), x.dtype
+    )
 
 
 @aten_op("bincount")
@@ -96,9 +98,9 @@ def bincount(x: Value, weights: Value | None = None, minlength: Size = 0) -> Val
     bins = at_least(provided(ops.cast(x, INT64), x >= 0, message), minlength, 0, "minlength should be >= 0")
     (count,) = read_sizes(ops.maximum(ops.reduce_max(bins + 1), minlength))
     if weights is None:
-        return _tally(bins, count, tensor_of(1))
+        return _histogram(bins, count, tensor_of(1))
     weights = with_shape(weights, x.shape, "the weights")
-    return _tally(bins, count, weights if weights.dtype == FLOAT32 else ops.cast(weights, FLOAT64))
+    return _histogram(bins, count, weights if weights.dtype == FLOAT32 else ops.cast(weights, FLOAT64))
 
 
 def _distinct(x: Value, axis: int | None, sort: bool) -> tuple[Value, Value, Value]:

@@ -17,7 +17,7 @@ from netkiln.ops.nn import widening
 _SUM, _MAX = 0, 2  # any other mode is the mean
 
 
-def _tally(places: Value, amounts: Value | int, count: Size) -> Value:
+def _histogram(places: Value, amounts: Value | int, count: Size) -> Value:
     return ops.scatter(ops.full([count], 0, dtypes.INT64), [places], tensor_of(amounts), "add")
 
 
@@ -46,7 +46,7 @@ def embedding_renorm(table: Value, indices: Value, limit: float, order: float) -
 def embedding_backward(gradient: Value, indices: Value, count: Size, padding: Size, by_frequency: bool) -> Value:
     rows = _rows(indices)
     if by_frequency:
-        uses = ops.gather(_tally(rows, 1, count), [rows])
+        uses = ops.gather(_histogram(rows, 1, count), [rows])
         gradient = gradient / ops.expand_dims(ops.cast(uses, gradient.dtype), -1)
     if padding != -1:
         gradient = ops.where(ops.expand_dims(ops.equal(rows, padding), -1), 0, gradient)
@@ -68,10 +68,10 @@ class _Bags(NamedTuple):
         is_sorted = (offsets <= rows.size) & (ops.pad(offsets, [(1, -1)]) <= offsets)
         is_sorted = is_sorted & ((ops.iota(offsets.size) > 0) | ops.equal(offsets, 0))
         offsets = provided(offsets, is_sorted, "offsets must start at 0, never fall, and stay within the indices")
-        begun = ops.cumulative(_tally(offsets, 1, rows.size + 1), "add", 0)
+        begun = ops.cumulative(_histogram(offsets, 1, rows.size + 1), "add", 0)
         bags = ops.narrow(begun, 0, 0, rows.size) - 1
         counted, bags = ~ops.equal(rows, padding) & (bags < count), ops.minimum(bags, count - 1)
-        return _Bags(rows, bags, counted, _tally(bags, ops.cast(counted, dtypes.INT64), count))
+        return _Bags(rows, bags, counted, _histogram(bags, ops.cast(counted, dtypes.INT64), count))
 
     def masked(self, vectors: Value, otherwise: float) -> Value:
         return ops.where(ops.expand_dims(self.counted, 1), vectors, otherwise)

@@ -128,12 +128,12 @@ def signum(x: Value) -> Value:
 
 @aten_op("logit")
 def logit(x: Value, eps: float | None = None) -> Value:
-    def of_chance(p: Value) -> Value:
+    def log_odds(p: Value) -> Value:
         if eps is not None and eps >= 0:
             p = ops.where(p < eps, eps, ops.where(p > 1 - eps, 1 - eps, p))
         return ops.log(p / (1 - p))
 
-    return apply(of_chance, float_type(x), x)
+    return apply(log_odds, float_type(x), x)
 
 
 @aten_op("nextafter")

@@ -129,11 +129,11 @@ def cross(a: Value, b: Value, *, dim: int = -1) -> Value:
     require(a.rank == b.rank > 0, "the inputs must have the same number of dimensions")
     axis = axis_of(dim, a.rank)
 
-    def turned(x: Value, steps: int) -> Value:
+    def rolled(x: Value, steps: int) -> Value:
         x = with_shape(x, with_size(x.shape, axis, 3), "an input")
         return ops.take(x, ops.remainder(ops.iota(3) + steps, 3), axis)
 
-    return apply(lambda a, b: turned(a, 1) * turned(b, 2) - turned(a, 2) * turned(b, 1), a.dtype, a, b)
+    return apply(lambda a, b: rolled(a, 1) * rolled(b, 2) - rolled(a, 2) * rolled(b, 1), a.dtype, a, b)
 
 
 def _identity(shape: Shape, dtype: DType) -> Value:

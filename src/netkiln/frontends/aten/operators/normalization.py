@@ -33,7 +33,7 @@ class _Layer:
     def weighted(self, value: Value) -> Value:
         return value if self.weight is None else value * self.weight
 
-    def finish(self, scaled: Value, bias: Maybe) -> Value:
+    def with_bias(self, scaled: Value, bias: Maybe) -> Value:
         return ops.cast(scaled if bias is None else scaled + self.parameter(bias, "bias"), self.dtype)
 
     def saved(self, statistic: Value, shape: Sizes) -> Value:
@@ -70,7 +70,7 @@ def batch_norm_and_statistics(
     require(len(running) == 2 or (training and not running), "running_mean and running_var must both be defined")
     average, variance = moments(layer.x, axes) if training else running
     inverse = ops.rsqrt(variance + epsilon)
-    result = layer.finish((layer.x - average) * layer.weighted(inverse), bias)
+    result = layer.with_bias((layer.x - average) * layer.weighted(inverse), bias)
     if not training:
         return [result, *[ops.full([0], 0, layer.parameter_dtype)] * 2, running_mean, running_variance]
     count = tensor_of(dim.product(x.shape[axis] for axis in axes), variance.dtype)
@@ -147,7 +147,7 @@ def layer_norm(x: Value, shape: Sizes, weight: Maybe, bias: Maybe, epsilon: floa
     layer, axes = _by_row(x, weight, shape)
     average, variance = moments(layer.x, axes)
     statistics = [ops.full(average.shape, 0, average.dtype) if 0 in shape else average, ops.rsqrt(variance + epsilon)]
-    result = layer.finish(layer.weighted(standardize(layer.x, axes=axes, epsilon=epsilon)), bias)
+    result = layer.with_bias(layer.weighted(standardize(layer.x, axes=axes, epsilon=epsilon)), bias)
     return [result, *(layer.saved(each, average.shape) for each in statistics)]
 
 
@@ -179,7 +179,7 @@ def group_norm(
     average, variance = moments(grouped, (2,))
     standard = ops.reshape(standardize(grouped, axes=(2,), epsilon=epsilon), x.shape)
     statistics = [layer.saved(each, grouped.shape[:2]) for each in (average, ops.rsqrt(variance + epsilon))]
-    return [layer.finish(layer.weighted(standard), bias), *statistics]
+    return [layer.with_bias(layer.weighted(standard), bias), *statistics]
 
 
 @aten_op("native_group_norm_backward")

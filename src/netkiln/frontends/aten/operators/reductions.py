@@ -138,22 +138,22 @@ def _variance(x: Value, axes: Axes, correction: float | None) -> Value:
     return ops.reduce_sum(centred * centred, axes) / ops.relu(count - (1 if correction is None else correction))
 
 
-def _register_spread(name: str, finish: Callable[[Value], Value]) -> None:
+def _register_dispersion(name: str, from_variance: Callable[[Value], Value]) -> None:
     @aten_op(f"{name}.correction")
-    def spread(x: Value, dims: Dims = None, *, correction: float | None = None, keepdim: bool = False) -> Value:
+    def dispersion(x: Value, dims: Dims = None, *, correction: float | None = None, keepdim: bool = False) -> Value:
         floats_only(x)
-        return _reduced(lambda x, axes: finish(_variance(x, axes, correction)), x, dims, keepdim, x.dtype)
+        return _reduced(lambda x, axes: from_variance(_variance(x, axes, correction)), x, dims, keepdim, x.dtype)
 
     @aten_op(f"{name}_mean.correction")
-    def spread_and_mean(
+    def dispersion_and_mean(
         x: Value, dims: Dims = None, *, correction: float | None = None, keepdim: bool = False
     ) -> tuple[Value, Value]:
         average = ops.cast(mean(x, dims, keepdim, dtype=torch.float64), x.dtype)
-        return spread(x, dims, correction=correction, keepdim=keepdim), average
+        return dispersion(x, dims, correction=correction, keepdim=keepdim), average
 
 
-_register_spread("var", lambda variance: variance)
-_register_spread("std", ops.sqrt)
+_register_dispersion("var", lambda variance: variance)
+_register_dispersion("std", ops.sqrt)
 
 
 def norm_over(x: Value, axes: Axes, order: float) -> Value:

@@ -103,8 +103,8 @@ def repeat(x: Value, counts: Sequence[Size]) -> Value:
     x = ops.expand_dims(x, list(range(len(counts) - x.rank)))
     for axis, count in enumerate(counts):
         if count != 1:
-            spread = ops.expand_dims(x, axis)
-            copies = ops.broadcast_to(spread, with_size(spread.shape, axis, count))
+            expanded = ops.expand_dims(x, axis)
+            copies = ops.broadcast_to(expanded, with_size(expanded.shape, axis, count))
             x = ops.reshape(copies, with_size(x.shape, axis, x.shape[axis] * count))
     return x
 

@@ -43,13 +43,13 @@ def slice_scatter(
         return source
     first = dim.clamp(_from_front(0 if start is None else start, length), 0, length)
 
-    def spread(part: Value) -> Value:
+    def dilate(part: Value) -> Value:
         """Puts the elements in their places, with zeros between and around them."""
         spaced = pad_axis(ops.expand_dims(part, axis + 1), axis + 1, 0, step - 1)
         merged = ops.reshape(spaced, with_size(part.shape, axis, count * step))
         return pad_axis(merged, axis, first, length - first - count * step)
 
-    return ops.where(spread(ops.full(positions(source.shape, axis).shape, True, "bool")), spread(source), x)
+    return ops.where(dilate(ops.full(positions(source.shape, axis).shape, True, "bool")), dilate(source), x)
 
 
 @aten_op("slice_backward")
