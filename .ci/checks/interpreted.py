@@ -10,7 +10,8 @@ import numpy as np
 import netkiln as nk
 from netkiln.frontends.aten import importer
 from netkiln.ops.reference import evaluate
-from netkiln.torch import backend_programs, kernels, launch, random
+from netkiln.torch import kernels, launch, random
+from netkiln.torch.compile import programs
 
 
 def use_the_reference():
@@ -47,6 +48,6 @@ def use_the_reference():
 
     kernels.disk = SimpleNamespace(capacity=int, fetch_or_build=lambda name, build, evicts: build())
     kernels.Build = lambda graph, target: SimpleNamespace(artifact=lambda: graph)
-    kernels.Code = backend_programs.Code = backend_programs.artifact_for = lambda graph: graph
+    kernels.Code = programs.Code = programs.artifact_for = lambda graph: graph
     without_code = launch.Launch.__init__
     launch.Launch.__init__, launch.Launch.run, nk.compile = prepare, run, model

@@ -9,7 +9,9 @@ from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from netkiln.torch import backend, backend_cache, backend_programs
+from netkiln.torch.compile import backend
+from netkiln.torch.compile import cache as backend_cache
+from netkiln.torch.compile import programs as backend_programs
 
 
 @pytest.fixture(autouse=True)

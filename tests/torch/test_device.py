@@ -19,7 +19,8 @@ from torch.testing import assert_close
 
 import netkiln as nk
 import netkiln.torch
-from netkiln.torch import guard, kernels
+from netkiln.torch import kernels
+from netkiln.torch.device import guard
 
 pytestmark = pytest.mark.usefixtures("device")
 

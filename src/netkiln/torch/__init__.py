@@ -15,9 +15,9 @@ def register(name: str = "kiln", *, cpu_fallback: bool = False) -> None:
     own kernels. Calling this again with the same name changes only that option.
     """
     try:
-        from netkiln.torch import device
+        from netkiln.torch.device import registration
     except ModuleNotFoundError as error:
         if error.name != "torch":
             raise
         raise missing_extra("torch", "the PyTorch device") from None
-    device.register(name, cpu_fallback)
+    registration.register(name, cpu_fallback)

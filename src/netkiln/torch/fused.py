@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from netkiln.frontends.aten.library import LIBRARY, NAMES
+from netkiln.torch.device.operators import Operator
 from netkiln.torch.memory import checked_address
-from netkiln.torch.operators import Operator
 
 __all__ = [
     "add_rms_norm",

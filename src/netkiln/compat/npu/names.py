@@ -14,7 +14,7 @@ def _set_compile_mode(jit_compile: bool = False) -> None:
 def _modules() -> dict[str, Mapping[str, object]]:
     netkiln.torch.register("npu")  # before the imports, since it explains a missing PyTorch
     from netkiln.compat.npu import operators, testing
-    from netkiln.torch import device_module
+    from netkiln.torch.device import module as device_module
 
     options = {"config": SimpleNamespace(allow_internal_format=False), "set_compile_mode": _set_compile_mode}
     vars(device_module).update(options)

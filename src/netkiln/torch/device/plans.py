@@ -14,11 +14,11 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from netkiln.frontends.aten.dtypes import from_torch
 from netkiln.frontends.aten.registry import weak_arguments
+from netkiln.torch.device.targets import check_cast
 from netkiln.torch.kernels import NumberArgument, Request, SizeArgument, Stored, TensorArgument, kernel_for
 from netkiln.torch.launch import IndexOutOfRange, Launch
 from netkiln.torch.layouts import Ints, broadcast_strides, dense_order, dense_strides, layout_of, merge_axes
 from netkiln.torch.memory import CPU, span
-from netkiln.torch.targets import check_cast
 from netkiln.torch.tensors import Blank, blank, own_device
 
 # These are part of a layer's definition. They do not change between calls, and its kernel is faster for knowing them.

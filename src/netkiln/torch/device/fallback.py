@@ -9,8 +9,8 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
+from netkiln.torch.device.plans import device_of
 from netkiln.torch.memory import CPU
-from netkiln.torch.plans import device_of
 from netkiln.torch.tensors import own_device, resize_
 
 

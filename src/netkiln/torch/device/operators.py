@@ -12,11 +12,11 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from netkiln.frontends.aten.decompositions import decompositions
 from netkiln.frontends.aten.errors import Missing
 from netkiln.frontends.aten.registry import functional_of, supports, weak_arguments
+from netkiln.torch.device.plans import Plan, device_of, is_weak, make_plan
+from netkiln.torch.device.targets import check_cast, check_overlap
 from netkiln.torch.kernels import remember
 from netkiln.torch.layouts import dense_order
 from netkiln.torch.memory import checked_address, shrunk
-from netkiln.torch.plans import Plan, device_of, is_weak, make_plan
-from netkiln.torch.targets import check_cast, check_overlap
 from netkiln.torch.tensors import check_writable, copy_bits, resize_
 
 MOST_PLANS = 8192

@@ -11,8 +11,9 @@ from torch.multiprocessing.reductions import reduce_storage
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 from netkiln.base.errors import InputError
-from netkiln.torch import device_module, dispatch, fused, memory, random  # noqa: F401  (`fused` adds its operators)
-from netkiln.torch.guard import answer_natively, on_this_thread
+from netkiln.torch import fused, memory, random  # noqa: F401  (`fused` adds its operators)
+from netkiln.torch.device import dispatch, module
+from netkiln.torch.device.guard import answer_natively, on_this_thread
 from netkiln.torch.tensors import own_device
 
 _UNNAMED = "privateuseone"
@@ -25,7 +26,7 @@ def register(name: str, cpu_fallback: bool) -> None:
     with _registering:
         if name != _name:
             _check_name(name)
-            _setup_privateuseone_for_python_backend(name, device_module)
+            _setup_privateuseone_for_python_backend(name, module)
             answer_natively()
             dispatch.install()
             _patch_storages(name)
@@ -79,7 +80,7 @@ def _patch_storages(name: str) -> None:
 
 def _patch_accelerator() -> None:
     """`torch.accelerator` asks for streams and an allocator, and `torch.multiprocessing` for shared memory."""
-    torch._C._accelerator_synchronizeDevice = device_module.synchronize  # type: ignore[assignment]
+    torch._C._accelerator_synchronizeDevice = module.synchronize  # type: ignore[assignment]
     torch._C._accelerator_isAllocatorInitialized = lambda: False
     ForkingPickler.register(UntypedStorage, _send_storage)
 

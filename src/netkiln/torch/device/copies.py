@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from netkiln.frontends.aten.errors import Missing
+from netkiln.torch.device.operators import Operator
 from netkiln.torch.memory import CPU_KEY
-from netkiln.torch.operators import Operator
 from netkiln.torch.tensors import aten, check_writable, copy_bits, own_device
 
 _convert = Operator(aten._to_copy.default).call

@@ -12,9 +12,10 @@ from torch.library import Library, fallthrough_kernel
 from netkiln.frontends.aten.decompositions import decompositions
 from netkiln.frontends.aten.errors import Missing
 from netkiln.frontends.aten.registry import functional_of, overloads_of, supported
-from netkiln.torch import copies, tensors, training
-from netkiln.torch.fallback import run_on_cpu
-from netkiln.torch.operators import Operator, is_available
+from netkiln.torch import tensors
+from netkiln.torch.device import copies, training
+from netkiln.torch.device.fallback import run_on_cpu
+from netkiln.torch.device.operators import Operator, is_available
 from netkiln.torch.tensors import aten
 
 _KEY = "PrivateUse1"

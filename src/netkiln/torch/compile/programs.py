@@ -20,7 +20,7 @@ from netkiln.frontends.aten.strides import OPERATORS, base_of, has_own_storage, 
 from netkiln.frontends.aten.symbols import SIZE_BITS, SYMBOLIC, Symbols, expression_of
 from netkiln.frontends.aten.translation import Translation, bind_inputs, size_names
 from netkiln.ir import Graph, Symbol, Value, dim
-from netkiln.torch.backend_cache import artifact_for
+from netkiln.torch.compile.cache import artifact_for
 from netkiln.torch.kernels import Code, Kernel, Result, draws, remember
 from netkiln.torch.launch import Launch
 from netkiln.torch.layouts import Ints, dense_strides

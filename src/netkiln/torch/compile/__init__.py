@@ -1,0 +1,1 @@
+"""The back end for `torch.compile`: whole graphs are compiled."""
