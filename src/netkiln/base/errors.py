@@ -1,5 +1,15 @@
 """The errors that bad input causes. Any other exception is a bug in netkiln."""
 
+from enum import StrEnum
+
+
+class CheckKind(StrEnum):
+    """What it means when a check of compiled code fails. A `.kiln` file stores these values."""
+
+    MEMORY = "memory"
+    INDEX = "index"
+    OTHER = "other"
+
 
 class Error(Exception):
     """Base of every error that bad input causes."""

@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from netkiln.base.dtypes import DType
-from netkiln.base.errors import ModelError, UnsupportedError
+from netkiln.base.errors import CheckKind, ModelError, UnsupportedError
 from netkiln.base.lazy import cached_property
 from netkiln.base.limits import MAX_RANK, MAX_SIZE
 from netkiln.ir import dim
 from netkiln.ir.dim import Dim, Size, Symbol
 
 Shape: TypeAlias = tuple[int | Dim, ...]
+
+_kind = ContextVar("kind", default=CheckKind.OTHER)
 
 
 def format_shape(shape: Iterable[object]) -> str:
@@ -64,15 +68,28 @@ class Requirement:
     sizes: tuple[Size, Size]
     origin: str = ""
     matches_sizes: bool = False  # whether it says that `sizes` are equal, or that the first broadcasts to the second
+    kind: CheckKind = field(default_factory=_kind.get)
 
     @property
     def symbols(self) -> frozenset[Symbol]:
         return dim.symbols_of(self.margin, *self.sizes)
 
 
-def fill_message(message: str, first: object, second: object) -> str:
-    """Unlike `str.format`, leaves alone any braces in the names that `message` quotes."""
-    return message.replace("{0}", str(first)).replace("{1}", str(second))
+@contextmanager
+def checking_indices() -> Iterator[None]:
+    """The requirements that are made inside fail as an index out of range does."""
+    token = _kind.set(CheckKind.INDEX)
+    try:
+        yield
+    finally:
+        _kind.reset(token)
+
+
+def fill_message(message: str, *numbers: object) -> str:
+    """Fills the blanks `{0}`, `{1}` and so on. Unlike `str.format`, leaves alone other braces in quoted names."""
+    for position, number in enumerate(numbers):
+        message = message.replace(f"{{{position}}}", str(number))
+    return message
 
 
 class Needs:

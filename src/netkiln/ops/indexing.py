@@ -14,6 +14,7 @@ from netkiln.base import dtypes
 from netkiln.base.dtypes import INT64, Array
 from netkiln.base.errors import ModelError
 from netkiln.ir import Needs, Shape, Size, TensorType, Value, dim
+from netkiln.ir.types import checking_indices
 from netkiln.ops.core import Primitive, SizeLike, as_shape, as_sizes, normalize_axis, same_dtype
 from netkiln.ops.elementwise import cast
 from netkiln.ops.movement import broadcast_to, expand_dims, narrow, reshape
@@ -49,7 +50,8 @@ def _indexed_shape(needs: Needs, x: TensorType, indices: Sequence[TensorType]) -
         raise ModelError("indices must be integers")
     common = needs.broadcast(*(index.shape for index in indices))
     for size in x.shape[: len(indices)]:
-        needs.nonnegative(dim.maximum(size - 1, -dim.product(common)), "cannot index an axis of size {0}", size)
+        with checking_indices():
+            needs.nonnegative(dim.maximum(size - 1, -dim.product(common)), "cannot index an axis of size {0}", size)
     return common + x.shape[len(indices) :]
 
 

@@ -14,7 +14,7 @@ from netkiln.base.dtypes import Array
 from netkiln.base.errors import ModelError
 from netkiln.ir import Dim, Needs, Operand, Shape, Size, TensorType, Value, dim
 from netkiln.ir.node import OPERATORS
-from netkiln.ir.types import format_shape
+from netkiln.ir.types import checking_indices, format_shape
 from netkiln.ops.core import (
     Axes,
     Primitive,
@@ -138,7 +138,9 @@ def _slice_type(needs: Needs, x: TensorType, axis: int, start: Size, size: Size,
     last, length = start + (size - 1) * step, x.shape[axis]
     for position in (start, last):
         inside = dim.minimum(position, length - 1 - position)
-        needs.nonnegative(dim.maximum(-size, inside), "a slice reaches index {0} of an axis of {1}", position, length)
+        message = "a slice reaches index {0} of an axis of {1}"
+        with checking_indices():
+            needs.nonnegative(dim.maximum(-size, inside), message, position, length)
     return TensorType(x.dtype, with_size(x.shape, axis, size))
 
 

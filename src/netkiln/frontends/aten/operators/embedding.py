@@ -11,6 +11,7 @@ from netkiln.frontends.aten.errors import Missing
 from netkiln.frontends.aten.operators.reductions import renorm
 from netkiln.frontends.aten.registry import aten_op
 from netkiln.ir import Size, Value
+from netkiln.ir.types import checking_indices
 from netkiln.ops.indexing import along_axis
 from netkiln.ops.nn import widening
 
@@ -21,6 +22,7 @@ def _histogram(places: Value, amounts: Value | int, count: Size) -> Value:
     return ops.scatter(ops.full([count], 0, dtypes.INT64), [places], tensor_of(amounts), "add")
 
 
+@checking_indices()
 def _rows(indices: Value) -> Value:
     """Unlike other indices, these do not count from the end."""
     require(indices.dtype in (dtypes.INT32, dtypes.INT64), f"indices must be Long or Int, not {indices.dtype}")

@@ -19,12 +19,14 @@ from netkiln.frontends.aten.dtypes import tensor_of
 from netkiln.frontends.aten.errors import OutOfRange, index_errors
 from netkiln.frontends.aten.registry import aten_op
 from netkiln.ir import Size, Value, dim
+from netkiln.ir.types import checking_indices
 from netkiln.ops.core import as_array
 from netkiln.ops.dynamic import checked, read_sizes
 from netkiln.ops.indexing import OUT_OF_RANGE, along_axis
 from netkiln.ops.selection import nonzero, unravel
 
 
+@checking_indices()
 def from_front(index: Value, size: Size) -> Value:
     """`index` as int64, for an operator that refuses the negative indices that `ops` would count from the end."""
     require(index.dtype in (INT32, INT64), f"Expected dtype int32 or int64 for index, but got {index.dtype}")
@@ -35,6 +37,7 @@ def from_front(index: Value, size: Size) -> Value:
     return checked(index, lambda needs: needs.nonnegative(least, OUT_OF_RANGE, least, size))
 
 
+@checking_indices()
 def element_indices(x: Value, axis: int, index: Value) -> list[Value]:
     """For `gather` and `scatter`, whose index has the rank of `x`, which is not 0."""
     index = at_least_1d(index)

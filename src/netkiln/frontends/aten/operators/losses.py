@@ -6,6 +6,7 @@ from netkiln.frontends.aten.arguments import provided, require, with_shape
 from netkiln.frontends.aten.dtypes import computing, result_type
 from netkiln.frontends.aten.registry import aten_op
 from netkiln.ir import Shape, Size, Value
+from netkiln.ir.types import checking_indices
 from netkiln.ops.activations import softplus
 from netkiln.ops.elementwise import LIBM
 from netkiln.ops.indexing import along_axis, positions
@@ -30,7 +31,8 @@ def _labels(x: Value, target: Value, weight: Value | None, ignored: Size) -> Lab
     require(target.dtype in (dtypes.INT64, dtypes.UINT8), f"expected the target to be Long, but found {target.dtype}")
     target = ops.cast(with_shape(target, [x.shape[0], *x.shape[2:]], "the target"), dtypes.INT64)
     is_valid = ((target >= 0) & (target < x.shape[1])) | ops.equal(target, ignored)
-    target = provided(target, is_valid, "a target is out of bounds: its index is out of range for the classes")
+    with checking_indices():
+        target = provided(target, is_valid, "a target is out of bounds: its index is out of range for the classes")
     weight = None if weight is None else computing(with_shape(weight, x.shape[1:2], "the weight"), x.dtype)
     return weigh_labels(target, weight, ignored, x.dtype)
 

@@ -10,6 +10,7 @@ from netkiln.frontends.aten.errors import OutOfRange
 from netkiln.frontends.aten.operators.shapes import view_op
 from netkiln.frontends.aten.registry import aten_op
 from netkiln.ir import Size, Value, dim
+from netkiln.ir.types import checking_indices
 from netkiln.ops.core import with_size
 from netkiln.ops.dynamic import checked
 from netkiln.ops.indexing import positions
@@ -71,7 +72,8 @@ def select_scatter(x: Value, source: Value, axis: int, index: Size) -> Value:
     axis, replaced = _axis(x, axis), select(x, axis, index)
     source = with_shape(converted(source, x.dtype), replaced.shape, "src")
     position = _from_front(index, x.shape[axis])
-    x = at_least(x, dim.minimum(position, x.shape[axis] - 1 - position), 0, "the index is out of range")
+    with checking_indices():
+        x = at_least(x, dim.minimum(position, x.shape[axis] - 1 - position), 0, "the index is out of range")
     return ops.where(ops.equal(positions(x.shape, axis), position), ops.expand_dims(source, axis), x)
 
 
