@@ -65,6 +65,8 @@ def test_the_judge_sees_faults(parse, fault):
         ('"buffers":6', '"buffers":3', "number of buffers"),
         ('"buffers":6', '"buffers":4294967296', "number of buffers"),
         ('"index {0} is out of range for {1}"', "0", "'checks' cannot hold"),
+        ('["index"]', '["index","other"]', "differ in number"),
+        ('["index"]', '["stack"]', "'stack' is not a valid"),
         ('"dense"', "null", "'nodes' cannot hold"),
         ('"arena_bytes":null', f'"arena_bytes":{10**400}', "arena's size"),
     ],

@@ -10,8 +10,9 @@ import numpy as np
 import netkiln as nk
 from netkiln.frontends.aten import importer
 from netkiln.ops.reference import evaluate
-from netkiln.torch import kernels, launch, random
+from netkiln.torch import launch, random
 from netkiln.torch.compile import programs
+from netkiln.torch.device import kernels
 
 
 def use_the_reference():
@@ -48,6 +49,6 @@ def use_the_reference():
 
     kernels.disk = SimpleNamespace(capacity=int, fetch_or_build=lambda name, build, evicts: build())
     kernels.Build = lambda graph, target: SimpleNamespace(artifact=lambda: graph)
-    kernels.Code = programs.Code = programs.artifact_for = lambda graph: graph
+    kernels.load = programs.load = programs.artifact_for = lambda graph: graph
     without_code = launch.Launch.__init__
     launch.Launch.__init__, launch.Launch.run, nk.compile = prepare, run, model

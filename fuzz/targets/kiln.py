@@ -8,12 +8,12 @@ import numpy as np
 
 from fuzz.targets import as_file, join, mode_of, split
 from netkiln.base import dtypes
-from netkiln.base.errors import Error
+from netkiln.base.errors import CheckKind, Error
 from netkiln.formats import kiln
 from netkiln.formats.kiln import Artifact, KernelInfo, Manifest, TensorInfo
 from netkiln.remote.detection import Processor
 from netkiln.remote.export.sources import Sources
-from netkiln.runtime.context import Context
+from netkiln.runtime.arrays import ArrayContext
 from netkiln.runtime.inputs import check_inputs, failed_check
 from netkiln.runtime.loader import Pool, check_runs_here
 
@@ -28,6 +28,7 @@ MANIFEST = Manifest(
     outputs=(TensorInfo("y", dtypes.as_dtype("bfloat16"), ("batch", 4)), TensorInfo("any", dtypes.BOOL, ())),
     buffers=6,
     checks=("index {0} is out of range for {1}",),
+    check_kinds=(CheckKind.INDEX,),
     kernels=(KernelInfo("MatMul", "y", "bfloat16[batch, 4]", ("dense", "cast")),),
     arena_bytes=None,
 )
@@ -60,7 +61,7 @@ def parse(data: bytes) -> None:
     with suppress(Error):
         check_inputs(manifest.inputs, {each.name: np.zeros((2, 3), each.dtype) for each in manifest.inputs})
     shapes = [(1,) * len(each.shape) for each in manifest.inputs]
-    context = Context(artifact, _NO_POOL, 1)
+    context = ArrayContext(manifest, _NO_POOL)
     context.set_shapes(shapes)
     context.prepare([None] * len(shapes))
     if manifest.checks:

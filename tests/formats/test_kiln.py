@@ -7,6 +7,7 @@ import pytest
 
 import netkiln as nk
 from netkiln import ops
+from netkiln.base.errors import CheckKind
 from netkiln.formats import kiln
 from netkiln.runtime import loader
 
@@ -45,6 +46,14 @@ def model():
 def path(model, tmp_path):
     model.save(tmp_path / "model.kiln")
     return tmp_path / "model.kiln"
+
+
+def test_checks_keep_their_kinds(path):
+    manifest = kiln.read(path).manifest
+    pairs = list(zip(manifest.checks, manifest.check_kinds, strict=True))
+    expected = {"out of range": CheckKind.INDEX, "fit in memory": CheckKind.MEMORY, "has size": CheckKind.OTHER}
+    for words, kind in expected.items():
+        assert {found for message, found in pairs if words in message} == {kind}
 
 
 @pytest.mark.parametrize("version", range(1, kiln.VERSION + 1))

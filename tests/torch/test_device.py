@@ -19,8 +19,7 @@ from torch.testing import assert_close
 
 import netkiln as nk
 import netkiln.torch
-from netkiln.torch import kernels
-from netkiln.torch.device import guard
+from netkiln.torch.device import guard, kernels
 
 pytestmark = pytest.mark.usefixtures("device")
 
@@ -150,6 +149,19 @@ def test_a_new_size_or_number_compiles_nothing(monkeypatch):
         assert_close(compute(rows, columns, "kiln").cpu(), compute(rows, columns, "cpu"))
 
 
+def test_only_the_size_that_an_error_blames_is_compiled_in(monkeypatch):
+    torch.unbind_copy(counting(3, 5))
+    monkeypatch.setattr(kernels, "_compile", None)
+    assert_close([each.cpu() for each in torch.unbind_copy(counting(3, 7))], list(counting(3, 7, device="cpu")))
+
+
+def test_a_failed_check_quotes_the_sizes_of_its_own_call():
+    for size in (4, 9):
+        with pytest.raises(RuntimeError, match=rf"the source has the shape \({size}\), but must have \(2\)") as raised:
+            counting(20).put(torch.tensor([0, 1], device="kiln"), counting(size))
+        assert not isinstance(raised.value, IndexError)
+
+
 @pytest.mark.parametrize(
     ("misuse", "error", "message"),
     [
@@ -157,6 +169,10 @@ def test_a_new_size_or_number_compiles_nothing(monkeypatch):
         (lambda: counting(3, 2) @ counting(3, 2), RuntimeError, r"\[3, 2\]"),
         (lambda: counting(3) + torch.ones(3), RuntimeError, "same device"),
         (lambda: counting(3)[torch.tensor([5])], IndexError, "index 5 is out of range"),
+        (lambda: counting(3).gather(0, torch.tensor([-1], device="kiln")), IndexError, "index -1 is out of range"),
+        (lambda: nn.functional.embedding(torch.tensor([-1], device="kiln"), counting(3, 2)), IndexError, "negative"),
+        (lambda: counting(3)[counting(4) > 1], IndexError, r"shape.*\b4\b.*\b3\b"),
+        (lambda: counting(2).repeat_interleave(torch.tensor([2**45, 1], device="kiln")), torch.OutOfMemoryError, "fit"),
         (lambda: counting(3).sum(2), IndexError, "out of range"),
         (lambda: counting(3).view(2, 2), RuntimeError, "invalid for input of size 3"),
         (lambda: counting(3).as_strided([9], [1]), RuntimeError, "out of bounds"),

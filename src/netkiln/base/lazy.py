@@ -1,10 +1,11 @@
-"""A `cached_property` that is safe across a fork."""
+"""Caches that take no lock, and so are safe across a fork."""
 
 import functools
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from typing import Any, TypeVar
 
+_K = TypeVar("_K")
 _T = TypeVar("_T")
 
 
@@ -14,3 +15,12 @@ class cached_property(functools.cached_property[_T]):
     def __init__(self, func: Callable[[Any], _T]) -> None:
         super().__init__(func)
         self.lock = nullcontext()
+
+
+def remember(table: dict[_K, _T], key: _K, value: _T, limit: int) -> _T:
+    """Adds an entry, and drops the oldest beyond `limit`. Another thread may be doing the same."""
+    table[key] = value
+    with suppress(KeyError, RuntimeError, StopIteration):
+        while len(table) > limit:
+            del table[next(iter(table))]
+    return value

@@ -21,7 +21,7 @@ import numpy as np
 
 from netkiln.base import dtypes, system
 from netkiln.base.dtypes import Array, DType
-from netkiln.base.errors import FileError
+from netkiln.base.errors import CheckKind, FileError
 from netkiln.base.files import PathLike, reading, writing
 from netkiln.base.limits import MAX_NODES, MAX_RANK, MAX_SIZE
 from netkiln.base.pages import fresh_pages
@@ -78,6 +78,7 @@ class Manifest:
     checks: tuple[str, ...]
     kernels: tuple[KernelInfo, ...]
     arena_bytes: int | None
+    check_kinds: tuple[CheckKind, ...] = ()  # one for each check, or none in the earliest files of version 1
 
 
 @dataclass(frozen=True)
@@ -164,6 +165,10 @@ def _decode(text: bytes) -> Manifest:
     arena_bytes = None if fields.get("arena_bytes") is None else field(fields, "arena_bytes", int)
     if abs(arena_bytes or 0) >= 2**64:
         raise ValueError("the arena's size is impossible")
+    checks = items(fields, "checks", str)
+    kinds = items(fields, "check_kinds", str) if "check_kinds" in fields else ()
+    if len(kinds) not in (0, len(checks)):
+        raise ValueError("the checks and their kinds differ in number")
     return Manifest(
         target=field(fields, "target", str),
         triple=field(fields, "triple", str),
@@ -171,9 +176,10 @@ def _decode(text: bytes) -> Manifest:
         inputs=inputs,
         outputs=outputs,
         buffers=buffers,
-        checks=items(fields, "checks", str),
+        checks=checks,
         kernels=tuple(map(_kernel, items(fields, "kernels", dict))),
         arena_bytes=arena_bytes,
+        check_kinds=tuple(map(CheckKind, kinds)),
     )
 
 

@@ -13,8 +13,7 @@ import numpy as np
 from netkiln.base.dtypes import FLOAT32, INT64, Array
 from netkiln.lang import Expr, Kernel, Module, Pointer, PointerTo, codegen, multiply_add
 from netkiln.lang.targets import host
-from netkiln.runtime.context import address_of
-from netkiln.runtime.loader import Library
+from netkiln.runtime.loader import Library, address_of
 
 _SUMS = 12  # enough independent ones to hide the latency
 _STEPS = 10_000_000

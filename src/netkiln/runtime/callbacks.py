@@ -8,7 +8,6 @@ ctypes calls a `_Request` class with the arguments, and converts the result with
 """
 
 import ctypes
-import threading
 import weakref
 from collections.abc import Generator
 from functools import partial
@@ -31,32 +30,22 @@ class _Request(ctypes.Structure):
     _fields_ = tuple((name, _WORD) for name in ("context", "buffer", "nbytes", "keep"))
 
 
-class Callbacks:
-    """The addresses for the context's words `RESERVE` and `POLL`."""
-
-    def __init__(self, owner: Owner) -> None:
-        server = _serve(weakref.proxy(owner))  # a cycle would keep the memory until the next collection
-        next(server)
-        bind_send = partial(partial, server.send)  # request -> a function that sends it
-        request = type("Request", (_Request,), {"__index__": property(bind_send)})
-        self._functions = _RESERVE(request), _POLL(request)
-        self.reserve, self._poll = map(_address, self._functions)
-
-    def poll(self) -> int:
-        """0 in the threads where Python handles no signals, which saves them waiting for the GIL."""
-        return self._poll if threading.get_ident() == threading.main_thread().ident else 0
-
-
-def _address(function: Any) -> int:
-    return ctypes.cast(function, ctypes.c_void_p).value or 0
+def callbacks_for(owner: Owner) -> tuple[Any, Any]:
+    """The C functions for the context's words `RESERVE` and `POLL`."""
+    server = _serve(weakref.proxy(owner))  # a cycle would keep the memory until the next collection
+    next(server)
+    bind_send = partial(partial, server.send)  # request -> a function that sends it
+    request = type("Request", (_Request,), {"__index__": property(bind_send)})
+    return _RESERVE(request), _POLL(request)
 
 
 def _serve(owner: Owner) -> Generator[int, _Request, None]:
     while True:
         try:
-            request = yield 1
+            request = yield 1  # the answer to the request that raised, if one did
             while True:
-                request = yield owner.reserve(request.buffer, request.nbytes, request.keep) if request.nbytes else 0
+                status = owner.reserve(request.buffer, request.nbytes, request.keep) if request.nbytes else 0
+                request = yield status
         except GeneratorExit:
             return
         except BaseException as error:

@@ -4,8 +4,8 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from netkiln.formats import abi
-from netkiln.runtime.context import Context
+from netkiln.base.errors import CancelledError
+from netkiln.runtime.context import WAS_CANCELLED, Context
 
 
 class Cancellation:
@@ -20,11 +20,13 @@ class Cancellation:
         with self._lock:
             self.is_cancelled = True
             for context in self._running:
-                context.words[abi.Context.FAILED] = abi.CANCELLED
+                context.set_cancelled(True)
 
     @contextmanager
     def watching(self, context: Context) -> Iterator[None]:
         with self._lock:
+            if self.is_cancelled:
+                raise CancelledError(WAS_CANCELLED)
             self._running.append(context)
         try:
             yield

@@ -1,6 +1,5 @@
 """An artifact, loaded and ready to call."""
 
-import ctypes
 import itertools
 import os
 import secrets
@@ -10,16 +9,13 @@ from typing import Any
 import numpy as np
 
 from netkiln.base.dtypes import Array
-from netkiln.base.errors import CancelledError
-from netkiln.formats import abi
 from netkiln.formats.kiln import Artifact
+from netkiln.runtime.arrays import ArrayContext
 from netkiln.runtime.cancellation import Cancellation
-from netkiln.runtime.context import Context, address_of
 from netkiln.runtime.inputs import as_native, check_names, check_shapes, failed_check
-from netkiln.runtime.loader import Library, check_runs_here, shared_pool
+from netkiln.runtime.loader import Code, address_of, check_runs_here
 
-_FAILED, _TIMERS, _POLL = int(abi.Context.FAILED), int(abi.Context.TIMERS), int(abi.Context.POLL)
-_WAS_CANCELLED = "the run was cancelled"
+_DRAW_BITS = 32  # of the random counter, which one call's draws have to themselves
 
 _seed = secrets.randbits(64)
 
@@ -37,13 +33,10 @@ class Executable:
 
     def __init__(self, artifact: Artifact, threads: int) -> None:
         check_runs_here(artifact.manifest)
-        self._artifact, self._threads = artifact, threads
+        self._code, self._threads = Code(artifact), threads
         self._inputs = artifact.manifest.inputs
         self._names = {each.name for each in self._inputs}
-        self._pool = shared_pool(artifact.pool_code)
-        self._library = Library(artifact.code, abi.ENTRY)
-        self._entry = ctypes.CFUNCTYPE(ctypes.c_ssize_t, ctypes.c_void_p)(self._library.address(abi.ENTRY))
-        self._idle: list[Context] = []
+        self._idle: list[ArrayContext] = []
         self._calls, self._salt = itertools.count(), secrets.randbits(64)
 
     def run(
@@ -65,33 +58,27 @@ class Executable:
         try:
             context = self._idle.pop()
         except IndexError:
-            context = Context(self._artifact, self._pool, self._threads)
+            context = ArrayContext(self._code.manifest, self._code.pool)
         try:
-            if not context.has_shapes(shapes):
+            if shapes != context.input_shapes:
                 check_shapes(self._inputs, shapes)
                 context.set_shapes(shapes)
             context.prepare(arrays)
-            context.random[:] = [_seed ^ self._salt, next(self._calls) << 32] if seed is None else [seed, 0]
-            words = context.words
-            words[_TIMERS] = 0 if timers is None else address_of(timers)
-            words[_POLL] = context.callbacks.poll()
-            words[_FAILED] = 0
-            if self._entry(words) if cancellation is None else self._call_until(cancellation, context):
-                raise self._failure(context, shapes)
+            if seed is None:
+                context.random[:] = [_seed ^ self._salt, next(self._calls) << _DRAW_BITS]
+            else:
+                context.random[:] = [seed, 0]
+            context.set_timers(0 if timers is None else address_of(timers))
+            if self._call(context, cancellation):
+                context.release_working_memory()
+                raise context.failure(lambda check, details: failed_check(self._code.manifest, check, details, shapes))
             return context.take_outputs()
         finally:
             self._idle.append(context)
 
-    def _call_until(self, cancellation: Cancellation, context: Context) -> int:
+    def _call(self, context: ArrayContext, cancellation: Cancellation | None) -> int:
+        context.set_cancelled(False)  # the last call may have been cancelled as it ended
+        if cancellation is None:
+            return context.call(self._code, self._threads, polls=True)
         with cancellation.watching(context):
-            if cancellation.is_cancelled:
-                raise CancelledError(_WAS_CANCELLED)
-            return int(self._entry(context.words))
-
-    def _failure(self, context: Context, shapes: list[tuple[int, ...] | None]) -> BaseException:
-        context.release_working_memory()
-        interruption, context.interruption = context.interruption, None
-        check = context.words[_FAILED]
-        if check == abi.CANCELLED:
-            return interruption or CancelledError(_WAS_CANCELLED)
-        return interruption or failed_check(self._artifact.manifest, check, list(context.details), shapes)
+            return context.call(self._code, self._threads, polls=True)

@@ -16,7 +16,13 @@ from netkiln.base.errors import FileError, UnsupportedError
 from netkiln.base.features import DETECTABLE, host_features, needed
 from netkiln.base.pages import fresh_pages
 from netkiln.formats import abi
-from netkiln.formats.kiln import Manifest
+from netkiln.formats.kiln import Artifact, Manifest
+
+_ENTRY = ctypes.CFUNCTYPE(ctypes.c_ssize_t, ctypes.c_void_p)
+
+
+def address_of(array: Array) -> int:
+    return int(array.ctypes.data)
 
 
 def _platform(triple: str) -> tuple[str, str]:
@@ -65,6 +71,17 @@ class Library:
         # The tracker belongs to the JIT, so it has to go first. At exit, llvmlite may be gone already.
         if hasattr(self, "_tracker") and not is_exiting():
             self._tracker.close()
+
+
+class Code:
+    """An artifact's entry function, loaded, with its weights and the thread pool."""
+
+    def __init__(self, artifact: Artifact) -> None:
+        self.manifest, self._weights = artifact.manifest, artifact.weights
+        self.weights_address = address_of(self._weights)
+        self.pool = shared_pool(artifact.pool_code)
+        self._library = Library(artifact.code, abi.ENTRY)
+        self.entry: Callable[[int], int] = _ENTRY(self._library.address(abi.ENTRY))
 
 
 @dataclass

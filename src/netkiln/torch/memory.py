@@ -1,10 +1,10 @@
 """The memory behind tensors. Large blocks are pooled, because page faults can cost more than the arithmetic."""
 
-import ctypes
 import mmap
 import weakref
 from collections import defaultdict
 from collections.abc import Sequence
+from ctypes import addressof, c_char, memmove
 from functools import partial
 from typing import Any, cast
 
@@ -24,14 +24,10 @@ CPU_KEY = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 LARGE = 64 * 1024
 _POOLED_SHARE = 8  # the pool keeps at most one part in this many of the machine's memory
 _storage_at = torch._C._construct_storage_from_data_pointer
-_Anywhere = ctypes.c_char * MAX_SIZE
+_Anywhere = c_char * MAX_SIZE
 _free: defaultdict[int, list[mmap.mmap]] = defaultdict(list)  # by length. It takes no lock, since `__del__` adds to it
 # Storages that were made smaller, perhaps under their tensors. While there are any, every operand is checked.
 shrunk: dict[int, "weakref.ref[UntypedStorage]"] = {}
-
-
-def _address(buffer: Any) -> int:
-    return ctypes.addressof(ctypes.c_char.from_buffer(buffer))
 
 
 class _Loan:
@@ -59,14 +55,14 @@ def allocate(nbytes: int) -> tuple[int, object]:
     """An aligned address, and the object that keeps its memory alive."""
     if nbytes < LARGE:
         room = bytearray(nbytes + ALIGNMENT)
-        return (_address(room) + ALIGNMENT - 1) & -ALIGNMENT, room
+        return (addressof(c_char.from_buffer(room)) + ALIGNMENT - 1) & -ALIGNMENT, room
     step = 1 << (nbytes.bit_length() - 3)  # four lengths to an octave, so that similar sizes share blocks
     length = mapped_length(-(-nbytes // step) * step)
     try:
         pages = _free[length].pop()
     except IndexError:
         pages = _map(nbytes, length)
-    return _address(pages), _Loan(pages)
+    return addressof(c_char.from_buffer(pages)), _Loan(pages)
 
 
 def _map(nbytes: int, length: int) -> mmap.mmap:
@@ -104,7 +100,7 @@ def resize_storage(storage: Any, nbytes: int) -> None:
     address, owner = allocate(nbytes)
     if nbytes < storage.nbytes():
         shrunk[id(storage)] = weakref.ref(storage, partial(shrunk.pop, id(storage)))
-    ctypes.memmove(address, storage.data_ptr(), min(nbytes, storage.nbytes()))
+    memmove(address, storage.data_ptr(), min(nbytes, storage.nbytes()))
     storage._swap_data_ptr_(_storage_at(0, storage.device, 0))  # one of the two must be empty
     storage._swap_data_ptr_(_storage_at(address, storage.device, nbytes))
     storage.netkiln_memory = owner

@@ -19,7 +19,8 @@ def manifest_of(plan: Plan, checks: Checks) -> Manifest:
         inputs=tuple(_describe(str(value.name), value, value.name in graph.defaults) for value in graph.inputs),
         outputs=tuple(_describe(name, value) for name, value in graph.outputs.items()),
         buffers=plan.buffers,
-        checks=tuple(checks),
+        checks=tuple(message for message, _ in checks),
+        check_kinds=tuple(kind for _, kind in checks),
         kernels=tuple(_describe_step(call.step) for call in plan.calls),
         arena_bytes=plan.arena_bytes,
     )

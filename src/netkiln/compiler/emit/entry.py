@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from netkiln.base.dtypes import BOOL, INT64, UINT64
+from netkiln.base.errors import CheckKind
 from netkiln.base.limits import MAX_SIZE
 from netkiln.compiler.emit.calls import CallTable, Compute, Run, must_stop_function
 from netkiln.compiler.emit.registers import Registers
@@ -187,7 +188,8 @@ class _Frame:
         for start in range(0, len(slots), _ACTIONS_PER_FUNCTION):
             self.call_part(_Frame.place_slots, slots[start : start + _ACTIONS_PER_FUNCTION])
         arena = len(self.plan.inputs) + len(self.plan.graph.outputs)
-        base = self.reserve(arena, self.registers[total], k.constant(0), self.checks.add("", TOO_LARGE))
+        check = self.checks.add("", TOO_LARGE, CheckKind.MEMORY)
+        base = self.reserve(arena, self.registers[total], k.constant(0), check)
         table = k.global_pointer(k.module.table(np.array(list(self.plan.slots), np.int64)), INT64)
         with k.loop(len(slots)) as slot:
             self.registers[table[slot]] += base

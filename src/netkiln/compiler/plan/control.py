@@ -9,7 +9,7 @@ from netkiln.base.dtypes import INT64
 from netkiln.compiler.plan.memory import byte_factors
 from netkiln.compiler.plan.program import Branch, Copy, Repeat, Write
 from netkiln.compiler.select.steps import Selected
-from netkiln.ir import Node, Shape, Size, Symbol, Value, dim
+from netkiln.ir import Node, Requirement, Shape, Size, Symbol, Value, dim
 from netkiln.ops.reference import UNEVEN_STACK
 
 if TYPE_CHECKING:
@@ -63,7 +63,7 @@ def add_loop(region: Region, node: Node, selected: Selected) -> None:
     body.read(go_on, flag.location, flag_value)
     for symbol, actual in _bound_sizes(node, [value.shape[1:] for value in stacks], given[count:]):
         body.assign([(symbol, dim.select(dim.minimum(trip.dim, 1), symbol.dim, actual))])
-        body.require(dim.equals(symbol.dim, actual) - 1, node.origin, UNEVEN_STACK, symbol.dim, actual)
+        body.require(Requirement(dim.equals(symbol.dim, actual) - 1, UNEVEN_STACK, (symbol.dim, actual), node.origin))
     for stack, buffer, part, part_buffer in zip(stacks, stack_buffers, given[count:], results[count:], strict=True):
         rows = trip.dim + 1 if dim.as_symbol(stack.shape[0]) in node.binds else stack.shape[0]
         factors, filled = byte_factors((rows, *part.shape), part.dtype.itemsize), trip.dim * part.type.nbytes

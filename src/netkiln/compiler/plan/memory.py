@@ -7,6 +7,7 @@ belong to a branch that may not run, share buffers that grow when they must.
 from dataclasses import dataclass
 
 from netkiln.base.dtypes import Array
+from netkiln.base.errors import CheckKind
 from netkiln.compiler.plan.program import WEIGHTS, Action, Location, Plan, Reserve
 from netkiln.formats.abi import ALIGNMENT
 from netkiln.ir import Shape, Size, dim
@@ -63,12 +64,12 @@ class Memory:
             del self._free_slots[-1 - recent.index(allocation)]
         sizes = self._plan.slots.setdefault(allocation.location.register, {})
         if factors not in sizes:
-            sizes[factors] = self._plan.checks.add(origin, TOO_LARGE)
+            sizes[factors] = self._plan.checks.add(origin, TOO_LARGE, CheckKind.MEMORY)
         return allocation
 
     def reserve(self, allocation: Allocation, factors: Shape, origin: str, keep: Size = 0) -> Action:
         assert allocation.buffer is not None
-        check = self._plan.checks.add(origin, TOO_LARGE)
+        check = self._plan.checks.add(origin, TOO_LARGE, CheckKind.MEMORY)
         return Reserve(allocation.location.register, allocation.buffer, factors, check, keep)
 
     def release(self, allocation: Allocation) -> None:

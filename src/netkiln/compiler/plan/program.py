@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
 from netkiln.base.dtypes import Array, DType
+from netkiln.base.errors import CheckKind
 from netkiln.compiler.select.steps import Step
 from netkiln.ir import Graph, Shape, Size, Symbol, dim
 from netkiln.lang import Target
@@ -108,11 +109,11 @@ class Input:
     default: tuple[Location, tuple[int, ...]] | None
 
 
-class Checks(list[str]):
-    """The message of each way in which a call can fail."""
+class Checks(list[tuple[str, CheckKind]]):
+    """The message and the kind of each way in which a call can fail."""
 
-    def add(self, origin: str, message: str) -> int:
-        self.append(f"node {origin}: {message}" if origin else message)
+    def add(self, origin: str, message: str, kind: CheckKind = CheckKind.OTHER) -> int:
+        self.append((f"node {origin}: {message}" if origin else message, kind))
         return len(self) - 1
 
 

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from netkiln.base.dtypes import INT64
+from netkiln.base.errors import CheckKind
 from netkiln.compiler.plan.control import add_cond, add_loop
 from netkiln.compiler.plan.memory import Allocation, Memory, byte_factors
 from netkiln.compiler.plan.program import ZERO, Action, Assign, Call, Copy, Location, Plan, Read, Repeat, Require
@@ -84,8 +85,9 @@ class Region:
     def read(self, symbol: Symbol, source: Location, like: Value) -> None:
         self.actions.append(Read(symbol, source, like.dtype))
 
-    def require(self, margin: Size, origin: str, message: str, first: Size, second: Size) -> None:
-        self.actions.append(Require(margin, (first, second), self.plan.checks.add(origin, message)))
+    def require(self, requirement: Requirement) -> None:
+        check = self.plan.checks.add(requirement.origin, requirement.message, requirement.kind)
+        self.actions.append(Require(requirement.margin, requirement.sizes, check))
 
     def _require(self, requirements: Iterable[Requirement]) -> None:
         """Each is checked as soon as its symbols have values."""
@@ -93,7 +95,7 @@ class Region:
             if missing := self._unbound & each.symbols:
                 self._waiting[next(iter(missing))].append(each)
             else:
-                self.require(each.margin, each.origin, each.message, *each.sizes)
+                self.require(each)
 
     def _add_control(self, control: Control) -> None:
         node = control.node
@@ -111,7 +113,7 @@ class Region:
         for position, symbol in enumerate(node.binds):
             self.read(symbol, Location(register, offset + position * INT64.itemsize), node.inputs[0])
             if symbol.low == 0:
-                self.require(symbol.dim, node.origin, NEGATIVE_SIZE, symbol.dim, 0)
+                self.require(Requirement(symbol.dim, NEGATIVE_SIZE, (symbol.dim, 0), node.origin))
 
     def _add_bands(self, bands: Bands, dying: list[Value]) -> None:
         start = len(self.actions)
@@ -154,7 +156,7 @@ class Region:
     def _call(self, step: Step, scratch: Allocation) -> None:
         first_check = len(self.plan.checks)
         for node in step.operands.checks:
-            self.plan.checks.add(node.origin, OUT_OF_RANGE)
+            self.plan.checks.add(node.origin, OUT_OF_RANGE, CheckKind.INDEX)
         operands = []
         for value, start in step.operands.addresses:
             register, offset = self.allocation(value).location

@@ -40,7 +40,7 @@ def at_least_1d(x: Value) -> Value:
 def fixed(size: Size, role: str) -> int:
     """A size that the graph's structure depends on."""
     if not isinstance(size, int):
-        raise SymbolicSize(f"{role} must be known at compile time, but is {size}")
+        raise SymbolicSize(f"{role} must be known at compile time, but is {size}", size.symbols)
     return size
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from netkiln.base.errors import ModelError, UnsupportedError
+from netkiln.ir import Symbol
 
 
 class Invalid(ModelError, RuntimeError):
@@ -19,7 +20,11 @@ class Missing(UnsupportedError, NotImplementedError):
 
 
 class SymbolicSize(Missing):
-    """The operator can be lowered once its sizes are numbers."""
+    """The operator can be lowered once its sizes are numbers. `symbols` has those that are known to be in the way."""
+
+    def __init__(self, message: str, symbols: frozenset[Symbol] = frozenset()) -> None:
+        super().__init__(message)
+        self.symbols = symbols
 
 
 @contextmanager

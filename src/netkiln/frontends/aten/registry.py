@@ -4,6 +4,7 @@ import functools
 import importlib
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any, TypeVar, get_args
 
 import torch
@@ -11,7 +12,8 @@ from torch._ops import OpOverload
 
 from netkiln.base.errors import ModelError, UnsupportedError
 from netkiln.frontends.aten.dtypes import Weak
-from netkiln.frontends.aten.errors import Invalid, Missing
+from netkiln.frontends.aten.errors import Invalid, Missing, SymbolicSize
+from netkiln.ir.types import checking_indices
 
 Lowering = TypeVar("Lowering", bound=Callable[..., Any])
 
@@ -81,9 +83,13 @@ def lower(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any
         raise Missing(f"{op}: a generator of its own is not supported")
     positional, keywords = _arrange(op, args, kwargs)
     try:
-        return entry(*positional, **keywords)
+        # For shapes that do not fit, too, PyTorch's indexing operators blame the indices.
+        with checking_indices() if "index" in op._schema.name else nullcontext():
+            return entry(*positional, **keywords)
+    except SymbolicSize as error:
+        raise SymbolicSize(f"{op}: {error}", error.symbols) from None
     except (UnsupportedError, NotImplementedError) as error:
-        raise (type(error) if isinstance(error, Missing) else Missing)(f"{op}: {error}") from None
+        raise Missing(f"{op}: {error}") from None
     except ModelError as error:
         raise (type(error) if isinstance(error, IndexError) else Invalid)(f"{op}: {error}") from None
 

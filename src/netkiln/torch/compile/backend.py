@@ -17,13 +17,13 @@ from torch.fx.experimental.symbolic_shapes import has_free_symbols
 from torch.utils.checkpoint import CheckpointPolicy
 
 from netkiln.base.dtypes import Array
+from netkiln.base.lazy import remember
 from netkiln.frontends.aten.decompositions import corrected_tracing, decompositions
 from netkiln.frontends.aten.errors import SymbolicSize
 from netkiln.frontends.aten.lists import list_decompositions
 from netkiln.frontends.aten.translation import array_of
 from netkiln.torch.compile.programs import MOST_SHAPES, Ending, Program, kind_of_integer
 from netkiln.torch.compile.weights import Snapshot, mark, read_address
-from netkiln.torch.kernels import remember
 
 PATIENCE = 16  # the calls for which weights must stay as they are before they are compiled in again
 

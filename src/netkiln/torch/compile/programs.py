@@ -13,6 +13,7 @@ from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
 from netkiln import ops
 from netkiln.base.dtypes import INT64, UINT8, Array, DType
+from netkiln.base.lazy import remember
 from netkiln.frontends.aten.dtypes import Weak, from_torch, tensor_of, to_torch
 from netkiln.frontends.aten.errors import Invalid, Missing, SymbolicSize
 from netkiln.frontends.aten.expressions import Expression
@@ -21,8 +22,7 @@ from netkiln.frontends.aten.symbols import SIZE_BITS, SYMBOLIC, Symbols, express
 from netkiln.frontends.aten.translation import Translation, bind_inputs, size_names
 from netkiln.ir import Graph, Symbol, Value, dim
 from netkiln.torch.compile.cache import artifact_for
-from netkiln.torch.kernels import Code, Kernel, Result, draws, remember
-from netkiln.torch.launch import Launch
+from netkiln.torch.launch import Kernel, Launch, Result, draws, load
 from netkiln.torch.layouts import Ints, dense_strides
 from netkiln.torch.tensors import blank, own_device
 
@@ -104,7 +104,7 @@ class Program:
         inputs = [value for _, value in (*self._integers, *self._tensors)]
         graph = Graph(inputs, outputs, _requirements=translation.needs.undecided)
         self._kernel = Kernel(
-            Code(artifact_for(graph)) if outputs or graph.requirements else None,
+            load(artifact_for(graph)) if outputs or graph.requirements else None,
             len(self._integers),
             tuple(value.shape for value in inputs),
             tuple(
@@ -219,15 +219,8 @@ class Program:
         dense = [operands[position].contiguous() for position, _ in self._tensors]
         addresses = [tensor.const_data_ptr() for tensor in dense]
         generator = torch.default_generator if self._device.type == "cpu" else None
-        results: list[Tensor] = []
-        if launch.is_sized:
-            for make in blanks:
-                tensor, address = make()
-                results.append(tensor)
-                addresses.append(address)
-            launch.run(addresses, generator)
-        else:
-            launch.run(addresses + [0] * len(self._devices), generator, results)
+        results = launch.compute(addresses, blanks, generator)
+        if not launch.is_sized:
             results = [each.to(device or "cpu") for each, device in zip(results, self._devices, strict=True)]
         return [each if device else each.item() for each, device in zip(results, self._devices, strict=True)]
 

@@ -9,12 +9,12 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from netkiln.base.lazy import remember
 from netkiln.frontends.aten.decompositions import decompositions
 from netkiln.frontends.aten.errors import Missing
 from netkiln.frontends.aten.registry import functional_of, supports, weak_arguments
 from netkiln.torch.device.plans import Plan, device_of, is_weak, make_plan
 from netkiln.torch.device.targets import check_cast, check_overlap
-from netkiln.torch.kernels import remember
 from netkiln.torch.layouts import dense_order
 from netkiln.torch.memory import checked_address, shrunk
 from netkiln.torch.tensors import check_writable, copy_bits, resize_
@@ -170,14 +170,5 @@ def _identify(argument: Any, addresses: list[int]) -> Any:
 
 def _run(plan: Plan, addresses: list[int], kwargs: dict[str, Any]) -> list[Any]:
     """Computes into new tensors. A result that was not asked for is None."""
-    tensors: list[Tensor] = []
-    if plan.blanks is None:
-        plan.launch.run(addresses + [0] * len(plan.launch.outputs), kwargs.get("generator"), tensors)
-    else:
-        for make in plan.blanks:
-            tensor, address = make()
-            tensors.append(tensor)
-            addresses.append(address)
-        plan.launch.run(addresses, kwargs.get("generator"))
-    made = iter(tensors)
+    made = iter(plan.launch.compute(addresses, plan.blanks, kwargs.get("generator")))
     return [result and next(made) for result in plan.launch.kernel.results]

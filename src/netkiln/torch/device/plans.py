@@ -14,8 +14,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from netkiln.frontends.aten.dtypes import from_torch
 from netkiln.frontends.aten.registry import weak_arguments
+from netkiln.torch.device.kernels import NumberArgument, Request, SizeArgument, Stored, TensorArgument, kernel_for
 from netkiln.torch.device.targets import check_cast
-from netkiln.torch.kernels import NumberArgument, Request, SizeArgument, Stored, TensorArgument, kernel_for
 from netkiln.torch.launch import IndexOutOfRange, Launch
 from netkiln.torch.layouts import Ints, broadcast_strides, dense_order, dense_strides, layout_of, merge_axes
 from netkiln.torch.memory import CPU, span
@@ -32,7 +32,7 @@ _UNPREDICTABLE = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_outpu
 @dataclass(frozen=True)
 class Plan:
     launch: Launch
-    blanks: tuple[Blank, ...] | None  # None if the results' sizes depend on data
+    blanks: tuple[Blank, ...]  # none if the results' sizes depend on data
     # If the kernel can write where the caller wants its results: for each such place and each operand, the distances
     # from the first to the second at which they overlap, and whether they may coincide.
     overlaps: tuple[tuple[int, int, range, bool], ...] | None
@@ -74,7 +74,7 @@ def make_plan(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], targe
         if result and target is not None:
             check_cast(op, result.computed_as, target.dtype)
     if not launch.is_sized:
-        return Plan(launch, None, None)
+        return Plan(launch, (), None)
 
     forms = [(sizes or (), result.order, result.dtype) for result, sizes in launch.outputs]
     forms = [(shape, order, forms[0][2])] if is_merged else forms
