@@ -11,17 +11,14 @@ import ctypes
 import weakref
 from collections.abc import Generator
 from functools import partial
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from netkiln.runtime.context import Context
 
 _WORD = ctypes.c_ssize_t
 _RESERVE = ctypes.CFUNCTYPE(_WORD, _WORD, _WORD, _WORD, _WORD)
 _POLL = ctypes.CFUNCTYPE(_WORD, _WORD)
-
-
-class Owner(Protocol):
-    interruption: BaseException | None
-
-    def reserve(self, buffer: int, nbytes: int, keep: int) -> int: ...
 
 
 class _Request(ctypes.Structure):
@@ -30,7 +27,7 @@ class _Request(ctypes.Structure):
     _fields_ = tuple((name, _WORD) for name in ("context", "buffer", "nbytes", "keep"))
 
 
-def callbacks_for(owner: Owner) -> tuple[Any, Any]:
+def callbacks_for(owner: "Context") -> tuple[Any, Any]:
     """The C functions for the context's words `RESERVE` and `POLL`."""
     server = _serve(weakref.proxy(owner))  # a cycle would keep the memory until the next collection
     next(server)
@@ -39,7 +36,7 @@ def callbacks_for(owner: Owner) -> tuple[Any, Any]:
     return _RESERVE(request), _POLL(request)
 
 
-def _serve(owner: Owner) -> Generator[int, _Request, None]:
+def _serve(owner: "Context") -> Generator[int, _Request, None]:
     while True:
         try:
             request = yield 1  # the answer to the request that raised, if one did

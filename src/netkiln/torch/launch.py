@@ -117,8 +117,8 @@ class Launch:
         is_known = dim.symbols_of(*shape) <= self._values.keys()
         return tuple(dim.evaluate(size, self._values) for size in shape) if is_known else None
 
-    def blank_for(self, result: Result, shape: Ints) -> Blank:
-        return blank(shape, dense_strides(shape, result.order), result.dtype, self._device)
+    def blank_for(self, result: Result, shape: Ints, device: torch.device | None = None) -> Blank:
+        return blank(shape, dense_strides(shape, result.order), result.dtype, device or self._device)
 
     def compute(self, addresses: list[int], blanks: Sequence[Blank], generator: torch.Generator | None) -> list[Tensor]:
         """Runs into new tensors, which `blanks` make unless their sizes depend on data."""

@@ -23,8 +23,9 @@ from netkiln.frontends.aten.translation import Translation, bind_inputs, size_na
 from netkiln.ir import Graph, Symbol, Value, dim
 from netkiln.torch.compile.cache import artifact_for
 from netkiln.torch.launch import Kernel, Launch, Result, draws, load
-from netkiln.torch.layouts import Ints, dense_strides
-from netkiln.torch.tensors import blank, own_device
+from netkiln.torch.layouts import Ints
+from netkiln.torch.memory import CPU
+from netkiln.torch.tensors import own_device
 
 MOST_SHAPES = 256
 _NUMBER_TYPES = {torch.SymFloat: torch.float64, torch.SymBool: torch.bool}
@@ -113,7 +114,7 @@ class Program:
             draws(graph),
         )
         self._devices = [each.device if isinstance(each, Tensor) else None for each in examples]
-        self._device = next((each for each in self._devices if each and each.type != "cpu"), torch.device("cpu"))
+        self._device = next((each for each in self._devices if each and each.type != "cpu"), CPU)
         self._varying = [(n, v) for n, v in self._tensors if not v.type.is_static]
         self._launches: dict[tuple[Any, ...], tuple[Launch, list[Any]]] = {}
 
@@ -237,11 +238,7 @@ class Program:
         if not launch.is_sized:
             return launch, []
         pairs = zip(launch.outputs, self._devices, strict=True)
-        return launch, [
-            blank(shape, dense_strides(shape, result.order), result.dtype, device or torch.device("cpu"))
-            for (result, shape), device in pairs
-            if shape is not None
-        ]
+        return launch, [launch.blank_for(result, shape or (), device or CPU) for (result, shape), device in pairs]
 
 
 def _number_at(position: int, dtype: torch.dtype, arguments: Sequence[Any]) -> Tensor:

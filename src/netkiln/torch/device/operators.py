@@ -103,7 +103,7 @@ class Operator:
             numbers: list[Any] = []
             plan, addresses = self._plan(args, kwargs, targets, numbers)
             if plan.overlaps is not None:
-                places = [checked_address(target) if shrunk else target.data_ptr() for target in targets]
+                places = list(map(checked_address if shrunk else Tensor.data_ptr, targets))
                 for which, position, overlapping, may_coincide in plan.overlaps:
                     distance = addresses[position] - places[which]
                     if distance in overlapping and (distance or not may_coincide):
