@@ -168,7 +168,7 @@ def test_running_loads_neither_onnx_nor_the_compiler(model, tmp_path):
 
 def test_random_numbers_differ_between_runs_unless_seeded():
     def draws(seed):
-        model = nk.compile(nk.Graph([], {"y": ops.random_uniform([1000], np.dtype("float32"), seed)}))
+        model = nk.compile(nk.Graph([], {"y": ops.random_uniform([1000], "float32", seed)}))
         return np.stack([model.run({})["y"] for _ in range(2)])
 
     first = draws(None)

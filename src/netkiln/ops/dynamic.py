@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from netkiln.base import dtypes
 from netkiln.base.dtypes import BOOL, INT64, UINT64
@@ -133,8 +134,9 @@ def random_bits(shape: Iterable[SizeLike], seed: int | None = None) -> Value:
     return reshape(_mix(key + cast(iota(dim.product(sizes)), UINT64) * golden), sizes)
 
 
-def random_uniform(shape: Iterable[SizeLike], dtype: dtypes.DType, seed: int | None = None) -> Value:
+def random_uniform(shape: Iterable[SizeLike], dtype: DTypeLike, seed: int | None = None) -> Value:
     """Like `random_bits`, but numbers in [0, 1)."""
+    dtype = dtypes.as_dtype(dtype)
     digits = dtypes.significand_bits(dtype)
     steps = cast(random_bits(shape, seed) >> (64 - digits), INT64)
     return cast(cast(steps, dtypes.arithmetic_dtype(dtype)) * 2.0**-digits, dtype)
