@@ -27,7 +27,13 @@ def target_of(width, **changes):
 
 def emulated(microkernel):
     """With its types, its tile and its layout, but portable arithmetic, so that any CPU runs it."""
-    portable = {"cpus": (), "multiply_add": Microkernel.multiply_add, "broadcaster": Microkernel.broadcaster}
+
+    def multiply_add_steps(self, accumulator, steps):
+        for left, right in steps:
+            accumulator = Microkernel.multiply_add(self, accumulator, left, right)
+        return accumulator
+
+    portable = {"cpus": (), "multiply_add_steps": multiply_add_steps, "broadcaster": Microkernel.broadcaster}
     return type("Emulated", (type(microkernel),), portable)(microkernel.left, microkernel.right)
 
 

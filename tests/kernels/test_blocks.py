@@ -1,4 +1,4 @@
-"""Sliding windows, alone and chained with the products beside them. A tiny cache makes small pictures chain."""
+"""Sliding windows, alone and in blocks with the products beside them. A tiny cache makes small pictures fuse."""
 
 import numpy as np
 import pytest
@@ -73,3 +73,13 @@ def test_the_number_of_threads_changes_no_bit():
     for side in range(25, 64):
         feed = random_inputs(graph, {"h": side, "w": side})
         assert len({model.run(feed)["y0"].tobytes() for model in models}) == 1
+
+
+def test_other_kernels_may_come_between_a_blocks_members():
+    x = channels_last("x", [2, 25, 19, 5])
+    expanded = ops.relu(ops.conv(x, weights([24, 5, 1, 1])))
+    other = ops.softmax(x, (1,))
+    filtered = ops.conv(expanded, weights([24, 1, 3, 3]), groups=24, pads=[(1, 1), (1, 1)])
+    residual = ops.softmax(other * x, (1,))
+    graph = graph_of(ops.conv(filtered, weights([5, 24, 1, 1])) + residual)
+    assert "FusedBlock" in kinds_in(check(graph, threads=3, l2_bytes=CACHE))

@@ -13,6 +13,7 @@ from netkiln.base.features import host_features
 from netkiln.compiler import Build
 from netkiln.compiler.lower import conv, packing
 from netkiln.kernels.gemm import micro
+from netkiln.kernels.gemm.microkernel import Cpu
 from netkiln.lang.target import NAMED
 from netkiln.lang.targets import host, resolve
 from netkiln.ops.quantization import centred
@@ -30,7 +31,9 @@ SPECIFIC = [(each, cpu) for each in micro.MICROKERNELS for cpu in each.cpus]
 
 
 def name_of(thing):
-    return f"{type(thing).__name__}-{thing}" if hasattr(thing, "group") else "-".join(map(str, [*thing[:2], *thing[2]]))
+    if isinstance(thing, Cpu):
+        return "-".join(map(str, [*thing[:2], *thing.features]))
+    return f"{type(thing).__name__}-{thing}"
 
 
 def target_for(cpu):
@@ -60,7 +63,7 @@ def hardest(shape, dtype, bound=None):
 
 def operands_for(microkernel):
     """Functions that make a left and a right operand from a name or a shape, and the type of the left's arrays."""
-    is_quantized = microkernel.group > 1 and not dtypes.is_float(microkernel.left)
+    is_quantized = microkernel.step_depth > 1 and not dtypes.is_float(microkernel.left)
     stored = dtypes.UINT8 if is_quantized else microkernel.accumulator
 
     def left(name, shape):

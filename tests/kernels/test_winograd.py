@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 import netkiln as nk
 from netkiln import ops
 from netkiln.kernels.conv.cook_toom import Transform
+from netkiln.lang.tuning import Tuning
 from netkiln.ops.reference import evaluate
 from tests.support import check, each_width, graph_of, kernel_kinds, kinds_in, random_inputs, target_of, weights
 
@@ -103,3 +104,20 @@ def test_a_masked_tap_passes_nothing_on():
     model, x = nk.compile(graph_of(padded_conv(filters))), np.zeros((1, 64, 18, 18), np.float32)
     x[..., 8, 8] = 1e20
     assert not model.run({"x": x})["y0"][..., 8, :9].any()
+
+
+def test_bands_in_a_loop_over_a_residual_and_into_a_concatenation():
+    def layer(picture):
+        convolved = ops.conv(ops.move_axis(picture, 3, 1), weights([32, 32, 3, 3]) * 0.1, pads=[(1, 1), (1, 1)])
+        return ops.move_axis(convolved, 1, 3)
+
+    def trip(number, state):
+        return True, [ops.softmax(layer(state) + ops.softmax(state, (3,)), (3,))], []
+
+    x = ops.placeholder("x", ["n", 18, "w", 32])
+    (last,), _ = ops.loop(2, [x], trip)
+    graph = graph_of(ops.concat([layer(last), x], 3))
+    feeds = [random_inputs(graph, {"n": n, "w": w}) for n, w in [(2, 19), (0, 5), (1, 1)]]
+    small_bands = Tuning(winograd_band_bytes=1, winograd_least_band=5)
+    model = check(graph, *feeds, width="256", threads=3, tuning=small_bands)
+    assert kinds_in(model).count("WinogradProduct") == 2

@@ -6,20 +6,15 @@ from dataclasses import dataclass
 from netkiln.base.dtypes import INT64, UINT64, DType
 from netkiln.formats.abi import Context
 from netkiln.ir import Size, dim
+from netkiln.kernels.core import loops
 from netkiln.kernels.core.evaluate import SCALAR, Lanes, evaluate
 from netkiln.kernels.core.formula import Formula, Index, Store
 from netkiln.kernels.core.launch import Launch
-from netkiln.kernels.core.loops import (
-    Grid,
-    Indices,
-    best_vector_index,
-    count_of,
-    for_each_vector,
-    merge_indices,
-    nested_loops,
-)
+from netkiln.kernels.core.loops import Grid, Indices, count_of, for_each_vector
 from netkiln.kernels.transpose import Transpose
 from netkiln.lang import Kernel, Target, lesser_of
+
+_SHORT_ROW = 64  # its scattered accesses stay in the cache without blocking
 
 
 @dataclass(frozen=True)
@@ -32,12 +27,12 @@ class Map:
 
     @staticmethod
     def plan(indices: Indices, formula: Formula, dtype: DType, target: Target) -> "Map | Transpose":
-        indices, formulas = merge_indices(indices, [formula])
+        indices, formulas = loops.merge_indices(indices, [formula])
         if transposed := Transpose.plan(indices, formulas[0], dtype, target):
             return transposed
-        along = best_vector_index(indices, formulas, target.lanes())
+        along = loops.best_vector_index(indices, formulas, target.lanes())
         (formula,), grid = formulas, Grid.over(indices, along, target.lanes())
-        if formula.scattered_accesses(along) and dim.bounds(along.extent)[1] > 64:
+        if formula.scattered_accesses(along) and dim.bounds(along.extent)[1] > _SHORT_ROW:
             across = next((each for each in reversed(grid.rows) if formula.is_contiguous_anywhere(each)), None)
             grid = grid.in_blocks(across) if across else grid
         return Map(grid, formula)
@@ -67,7 +62,7 @@ class Scatter:
 
     @staticmethod
     def plan(indices: Indices, formula: Formula, target: Target) -> "Scatter":
-        indices, (formula,) = merge_indices(indices, [formula])
+        indices, (formula,) = loops.merge_indices(indices, [formula])
         store = formula.terms[-1]
         assert isinstance(store, Store)
         by_last = dim.linear_in(store.offset, indices[-1])
@@ -79,7 +74,7 @@ class Scatter:
         return count_of(self.indices) * self.formula.cost
 
     def emit(self, k: Kernel, launch: Launch) -> None:
-        with nested_loops(k, self.indices[:-1]):
+        with loops.nested_loops(k, self.indices[:-1]):
             for_each_vector(k, self.indices[-1], self.lanes, lambda lanes: evaluate(k, launch, self.formula, lanes))
 
 

@@ -5,25 +5,19 @@ from dataclasses import dataclass, replace
 
 from netkiln.base.dtypes import FLOAT32, FLOAT64, DType
 from netkiln.ir import Size, dim
+from netkiln.kernels.core import loops
 from netkiln.kernels.core.arithmetic import ARITHMETIC
 from netkiln.kernels.core.evaluate import SCALAR, Lanes, all_hold, evaluate, evaluate_factors
 from netkiln.kernels.core.formula import Formula, Guards, Holds, Index, Load
 from netkiln.kernels.core.launch import Launch
-from netkiln.kernels.core.loops import (
-    Grid,
-    Indices,
-    best_vector_index,
-    count_of,
-    for_each_vector,
-    merge_indices,
-    nested_loops,
-    vector_cost,
-)
+from netkiln.kernels.core.loops import Grid, Indices, count_of, for_each_vector
 from netkiln.lang import Expr, Kernel, Target, multiply_add, select
 from netkiln.ops.reduction import Reducer, identity_of
 
 LONGEST_FLOAT32_SUM = 256  # in one lane; its error stays within a few units in the last place
 _MOST_UNROLLED = 200  # terms, over all taps
+_SHORT_REDUCTION = 32
+_VECTORS_AT_ONCE = 4  # which use whole cache lines, and hide the latency of each step
 
 
 class Accumulator:
@@ -71,17 +65,21 @@ class Reduce:
         kept: Indices, reduced: Indices, combine: Reducer, dtype: DType, formulas: list[Formula], target: Target
     ) -> "Reduce":
         lanes = target.lanes()
-        kept, formulas = merge_indices(kept, formulas)
-        reduced, formulas = merge_indices(reduced, formulas)
-        along = best_vector_index(kept, formulas, lanes)
-        if vector_cost(reduced[-1], formulas[:1], lanes) < vector_cost(along, formulas[:1], lanes):
-            return Reduce(Grid.over(kept, kept[-1], 1, piece=1), reduced, lanes, combine, dtype, *formulas)
-        if dim.bounds(count_of(reduced))[1] < 32:
-            return Reduce(Grid.over(kept, along, lanes, 4096), reduced, 1, combine, dtype, *formulas)
-        # Several vectors at once use whole cache lines, and hide the latency of each step.
-        is_wide = lanes > 1 and along.extent % (4 * lanes) == 0 and not formulas[0].scattered_accesses(along)
-        width = min(each.widest_vector(along, lanes, 4 * lanes) for each in formulas) if is_wide else lanes
-        return Reduce(Grid.over(kept, along, width, 8 * lanes), reduced, 1, combine, dtype, *formulas)
+        kept, formulas = loops.merge_indices(kept, formulas)
+        reduced, formulas = loops.merge_indices(reduced, formulas)
+        along = loops.best_vector_index(kept, formulas, lanes)
+        source, epilogue = formulas
+        inner_lanes = 1
+        if loops.vector_cost(reduced[-1], [source], lanes) < loops.vector_cost(along, [source], lanes):
+            grid, inner_lanes = Grid.over(kept, kept[-1], lanes=1, piece=1), lanes
+        elif dim.bounds(count_of(reduced))[1] < _SHORT_REDUCTION:
+            grid = Grid.over(kept, along, lanes)
+        else:
+            wide = _VECTORS_AT_ONCE * lanes
+            is_wide = lanes > 1 and along.extent % wide == 0 and not source.scattered_accesses(along)
+            width = min(each.widest_vector(along, lanes, wide) for each in formulas) if is_wide else lanes
+            grid = Grid.over(kept, along, width, piece=2 * wide)
+        return Reduce(grid, reduced, inner_lanes, combine=combine, dtype=dtype, source=source, epilogue=epilogue)
 
     @property
     def units(self) -> Size:
@@ -108,7 +106,7 @@ class Reduce:
         *outer, along = self.reduced
         steps = count_of(outer) * dim.ceil_div(along.extent, self.inner_lanes)
         accumulator = Accumulator(k, self.combine, self.dtype, self.inner_lanes, steps)
-        with nested_loops(k, outer):
+        with loops.nested_loops(k, outer):
             for_each_vector(
                 k, along, self.inner_lanes, lambda v: accumulator.include(evaluate(k, launch, self.source, v), v.mask)
             )
@@ -122,7 +120,7 @@ class Reduce:
             looped.pop()
             unrolled.insert(0, range(extent))
             budget //= extent
-        with nested_loops(k, looped):
+        with loops.nested_loops(k, looped):
             for tap in itertools.product(*unrolled):
                 k.symbols.update(zip(self.reduced[len(looped) :], map(k.constant, tap), strict=True))
                 factors = evaluate_factors(k, launch, source, lanes) if self.combine == "add" else None
@@ -147,6 +145,5 @@ class Reduce:
 
 
 def _unguarded(formula: Formula) -> Formula:
-    return Formula(
-        tuple(replace(term, guards=()) if isinstance(term, Load | Holds) else term for term in formula.terms)
-    )
+    terms = [replace(term, guards=()) if isinstance(term, Load | Holds) else term for term in formula.terms]
+    return Formula(tuple(terms))

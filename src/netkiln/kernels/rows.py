@@ -69,7 +69,7 @@ class Row:
 
         self.each_vector(fill_vector)
 
-    def total(self, combine: Reducer = "add") -> Accumulator:
+    def accumulator(self, combine: Reducer = "add") -> Accumulator:
         return Accumulator(self.k, combine, self.kernel.dtype, self.lanes, dim.ceil_div(self.length, self.lanes))
 
     def mean(self, total: Accumulator) -> Expr:
@@ -89,7 +89,7 @@ class Softmax(RowKernel):
             peaks.value = greater_of(peaks.value, x if mask is None else select(mask, x, peaks.value))
 
         row.fill(raise_peaks)
-        peak, total = peaks.value.fold_lanes(greater_of), row.total()
+        peak, total = peaks.value.fold_lanes(greater_of), row.accumulator()
 
         def exponentiate(place: Pointer, lanes: Lanes) -> None:
             weights = exp_of_nonpositive(place.load(row.lanes) - peak)
@@ -113,9 +113,9 @@ class Normalize(RowKernel):
 
 class Standardize(Normalize):
     def emit_row(self, row: Row) -> None:
-        total = row.total()
+        total = row.accumulator()
         row.fill(total.include)
-        rough_mean, offsets, squares = row.mean(total), row.total(), row.total()
+        rough_mean, offsets, squares = row.mean(total), row.accumulator(), row.accumulator()
 
         def measure(place: Pointer, lanes: Lanes) -> None:
             offset = place.load(row.lanes) - rough_mean
@@ -132,7 +132,7 @@ class Standardize(Normalize):
 
 class RmsNormalize(Normalize):
     def emit_row(self, row: Row) -> None:
-        squares = row.total()
+        squares = row.accumulator()
         row.fill(lambda x, mask: squares.include(x * x, mask))
         scale = 1.0 / intrinsic("sqrt", row.mean(squares) + self.epsilon)
         self.keep(row, scale)
@@ -142,10 +142,7 @@ class RmsNormalize(Normalize):
 @dataclass(frozen=True)
 class Cumulative(RowKernel):
     combine: Reducer
-
-    @property
-    def scratch_bytes(self) -> Size:
-        return 0
+    scratch_bytes = 0
 
     def emit_row(self, row: Row) -> None:
         k, total = row.k, Accumulator(row.k, self.combine, self.dtype, 1, row.length)

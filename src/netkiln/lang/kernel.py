@@ -153,7 +153,7 @@ class Kernel:
         else:
             self.builder.ret(result.value)
 
-    def finish(self) -> None:
+    def close(self) -> None:
         self._prologue.branch(self._first)
         if not self.builder.block.is_terminated:
             self.leave()

@@ -53,7 +53,8 @@ class Pointer:
             zero.to(UINT8).store(self.k.constant(0, UINT8, self.dtype.itemsize))
             return self.only_if(mask, zero).load()
         if mask is not None:
-            return _joined([(self + at[0])._load_some(part) for at, part in self._pieces(mask)])
+            pieces = self._pieces(mask)
+            return _joined([self._masked_load("load", "p0", (self + at[0]).value, part) for at, part in pieces])
         load = self.k.builder.load(self.value, typ=llvm_type(self._stored, lanes), align=self.dtype.itemsize)
         if unchanging:
             load.set_metadata("invariant.load", self.k.builder.module.add_metadata([]))
@@ -94,9 +95,8 @@ class Pointer:
     # The atomic operations are sequentially consistent.
 
     def atomic_load(self) -> Expr:
-        return self._loaded(
-            self.k.builder.load_atomic(self.value, "seq_cst", self.dtype.itemsize, typ=llvm_type(self.dtype)), 1
-        )
+        load = self.k.builder.load_atomic(self.value, "seq_cst", self.dtype.itemsize, typ=llvm_type(self.dtype))
+        return self._loaded(load, 1)
 
     def atomic(self, operation: str, value: Number) -> Expr:
         """Applies "add", "sub", "and", "or" or "xchg", and gives the old value."""
@@ -129,9 +129,6 @@ class Pointer:
         width = 8 if is_split else mask.lanes
         spans = [range(start, start + width) for start in range(0, mask.lanes, width)]
         return [(span, _piece(mask, span)) for span in spans]
-
-    def _load_some(self, mask: Expr) -> Expr:
-        return self._masked_load("load", "p0", self.value, mask)
 
     def _masked_load(self, kind: str, pointer_name: str, pointer: Any, mask: Expr) -> Expr:
         type, name = llvm_type(self._stored, mask.lanes), mangled(self._stored, mask.lanes)

@@ -59,7 +59,7 @@ class Module:
                 for value, each in zip(function.args, parameters, strict=True)
             ]
             write(k, *arguments)
-            k.finish()
+            k.close()
         return Function(self._defined[name, key])
 
     def table(self, entries: Array) -> Any:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Iterable
 from functools import reduce
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from netkiln.base.dtypes import BOOL, INT64, UINT64
 from netkiln.ir import dim
@@ -22,11 +23,8 @@ class SizeEmitter:
         self.k = k
         self._atoms: dict[Atom, Expr] = {}
 
-    def add(self, a: Expr, b: Expr) -> Expr:
-        return a + b
-
-    def multiply(self, a: Expr, b: Expr) -> Expr:
-        return a * b
+    def combine(self, operation: Literal["add", "mul"], values: Iterable[Expr]) -> Expr:
+        return reduce(operator.add if operation == "add" else operator.mul, values)
 
     def emit(self, size: Size) -> Expr:
         # Older symbols belong to outer loops. Summing them first lets that part of the sum move out of inner ones.
@@ -34,8 +32,8 @@ class SizeEmitter:
         products = []
         for monomial, coefficient in terms:
             factors = [self.k.constant(coefficient)] if coefficient != 1 or not monomial else []
-            products.append(reduce(self.multiply, [*factors, *map(self._atom, monomial)]))
-        return reduce(self.add, products) if products else self.k.constant(0)
+            products.append(self.combine("mul", [*factors, *map(self._atom, monomial)]))
+        return self.combine("add", products) if products else self.k.constant(0)
 
     def _atom(self, atom: Atom) -> Expr:
         if atom not in self._atoms:
@@ -77,13 +75,10 @@ class CheckedSizeEmitter(SizeEmitter):
         self.overflowed |= found[1]
         return found[0]
 
-    def add(self, a: Expr, b: Expr) -> Expr:
-        return self._checked("add", a, b)
+    def combine(self, operation: Literal["add", "mul"], values: Iterable[Expr]) -> Expr:
+        def checked(a: Expr, b: Expr) -> Expr:
+            result, overflowed = overflowing(operation, a, b)
+            self.overflowed |= overflowed
+            return result
 
-    def multiply(self, a: Expr, b: Expr) -> Expr:
-        return self._checked("mul", a, b)
-
-    def _checked(self, operation: str, a: Expr, b: Expr) -> Expr:
-        result, overflowed = overflowing(operation, a, b)
-        self.overflowed |= overflowed
-        return result
+        return reduce(checked, values)

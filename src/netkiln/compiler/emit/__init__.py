@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from netkiln.compiler.emit.artifact import manifest_of, weights_of
-from netkiln.compiler.emit.calls import CallTable
+from netkiln.compiler.emit.call_table import CallTable
 from netkiln.compiler.emit.entry import emit_entry
 from netkiln.compiler.emit.registers import Registers
 from netkiln.compiler.emit.thread_pool import pool_object

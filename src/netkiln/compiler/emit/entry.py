@@ -14,28 +14,11 @@ import numpy as np
 from netkiln.base.dtypes import BOOL, INT64, UINT64
 from netkiln.base.errors import CheckKind
 from netkiln.base.limits import MAX_SIZE
-from netkiln.compiler.emit.calls import CallTable, Compute, Run, must_stop_function
+from netkiln.compiler.emit.call_table import CallTable, Compute, Run, must_stop_function, runner_function
 from netkiln.compiler.emit.registers import Registers
+from netkiln.compiler.plan import program
 from netkiln.compiler.plan.memory import TOO_LARGE
-from netkiln.compiler.plan.program import (
-    CONTEXT,
-    WEIGHTS,
-    ZERO,
-    Action,
-    Assign,
-    Branch,
-    Call,
-    Checks,
-    Copy,
-    Input,
-    Location,
-    Plan,
-    Read,
-    Repeat,
-    Require,
-    Reserve,
-    Write,
-)
+from netkiln.compiler.plan.program import CONTEXT, WEIGHTS, ZERO, Action, Checks, Input, Location, Plan
 from netkiln.formats import abi
 from netkiln.formats.abi import Buffer, Context
 from netkiln.ir import Shape, Size, Symbol, dim
@@ -61,7 +44,7 @@ class _Entry(NamedTuple):
 def emit_entry(module: Module, plan: Plan, *, registers: Registers, table: CallTable, checks: Checks) -> None:
     entry = _Entry(plan, registers, table, checks, overflow=checks.add("", _OVERFLOW))
     # The checks of the inputs' sizes come first: the arena's sizes mean nothing unless they hold.
-    leading = next((n for n, action in enumerate(plan.actions) if not isinstance(action, Require)), 0)
+    leading = next((n for n, action in enumerate(plan.actions) if not isinstance(action, program.Require)), 0)
 
     def write(k: Kernel, context: Pointer) -> None:
         values = k.stack(INT64, registers.count)
@@ -99,6 +82,7 @@ class _Frame:
         self.k, self.entry, self.registers = k, entry, registers
         self.plan, self.layout, self.table, self.checks, self.overflow = entry
         self.word = k.target.word
+        self.most_bytes = min(MAX_SIZE, 2 ** (k.target.pointer_bits - 1) - 1)
         self.context = k.pointer(registers[CONTEXT], self.word)
         k.find_symbol = lambda symbol: registers[entry.layout.symbols[symbol]]
 
@@ -131,10 +115,7 @@ class _Frame:
             self.k.leave(self.k.constant(1, self.word))
 
     def fail_if(self, condition: Expr, check: int | Expr, *details: Expr | Size) -> None:
-        def write(k: Kernel, context: Pointer, *arguments: Expr) -> None:
-            report_failure(k, context, *arguments)
-
-        k, fail = self.k, self.k.module.function("fail", [PointerTo(self.word), *[INT64] * 3], write)
+        k, fail = self.k, self.k.module.function("fail", [PointerTo(self.word), *[INT64] * 3], report_failure)
         with k.when(condition, likely=False):
             k.call(fail, self.context, *map(k.size, (check, *details, 0, 0)[:3]))
             k.leave(k.constant(1, self.word))
@@ -148,14 +129,10 @@ class _Frame:
 
     def byte_count(self, factors: Shape, check: int) -> Expr:
         emitter = self.emitter()
-        nbytes = reduce(emitter.multiply, map(emitter.emit, factors))
+        nbytes = emitter.combine("mul", map(emitter.emit, factors))
         self.fail_if(emitter.overflowed, self.overflow)
-        self.fail_if(nbytes.to(UINT64) > self.largest, check, nbytes)
+        self.fail_if(nbytes.to(UINT64) > self.most_bytes, check, nbytes)
         return nbytes
-
-    @property
-    def largest(self) -> int:
-        return min(MAX_SIZE, 2 ** (self.k.target.pointer_bits - 1) - 1)
 
     def take_input(self, position: int, input: Input, seen: set[Symbol]) -> None:
         k, buffer = self.k, self.buffer(position)
@@ -204,7 +181,7 @@ class _Frame:
     def reserve(self, buffer: int, nbytes: Expr, keep: Expr, check: int) -> Expr:
         k, word = self.k, self.word
         with k.when(nbytes > self.buffer(buffer)[Buffer.CAPACITY].to(INT64), likely=False):
-            self.fail_if(nbytes > self.largest, check, nbytes)
+            self.fail_if(nbytes > self.most_bytes, check, nbytes)
             arguments = k.constant(buffer, word), nbytes.to(word), keep.to(word)
             status = k.call(k.pointer(self.context[Context.RESERVE]), self.context, *arguments, returns=word)
             self.fail_if(status.differs(0), check, nbytes)
@@ -233,34 +210,34 @@ class _Frame:
     def emit(self, action: Action | Compute | Run) -> None:
         k, registers = self.k, self.registers
         match action:
-            case Assign(sizes):
+            case program.Assign(sizes):
                 for symbol, value in [(symbol, self.size(size)) for symbol, size in sizes]:
                     self.set_symbol(symbol, value)
             case Compute(register, size):
                 registers[register] = self.size(size)
-            case Read(symbol, source, dtype):
+            case program.Read(symbol, source, dtype):
                 value = k.pointer(self.address(source), dtype).load().to(INT64)
                 self.set_symbol(symbol, lesser_of(greater_of(value, -MAX_SIZE), MAX_SIZE))
-            case Write(destination, size):
+            case program.Write(destination, size):
                 k.pointer(self.address(destination), INT64).store(self.size(size))
-            case Require(margin, sizes, check):
+            case program.Require(margin, sizes, check):
                 self.fail_if(self.size(margin) < 0, check, *sizes)
-            case Reserve(register, buffer, factors, check, keep):
+            case program.Reserve(register, buffer, factors, check, keep):
                 registers[register] = self.reserve(buffer, self.byte_count(factors, check), k.size(keep), check)
-            case Copy(destination, source, nbytes, skip):
+            case program.Copy(destination, source, nbytes, skip):
                 place = k.pointer(self.address(destination) + k.size(skip))
                 place.copy_from(k.pointer(self.address(source)), k.size(nbytes))
             case Run(first, stop):
-                runner = self.table.runner()
+                runner = runner_function(k.module, self.table.rows, self.layout.next_poll)
                 self.leave_if(k.call(runner, registers, k.constant(first), k.constant(stop), returns=BOOL))
-            case Branch(condition, if_nonzero, if_zero):
+            case program.Branch(condition, if_nonzero, if_zero):
                 blocks = k.branch(self.size(condition).differs(0))
                 for block, actions in zip(blocks, (if_nonzero, if_zero), strict=True):
                     with block:
                         self.call_part(_Frame.run, actions)
-            case Repeat(condition, body):
+            case program.Repeat(condition, body):
                 with k.loop_while(lambda: self.size(condition).differs(0)):
                     self.call_part(_Frame.run, body)
-                    if not any(isinstance(each, Call) for each in body):
+                    if not any(isinstance(each, program.Call) for each in body):
                         must_stop = must_stop_function(k.module, self.layout.next_poll)
                         self.leave_if(k.call(must_stop, registers, returns=BOOL))

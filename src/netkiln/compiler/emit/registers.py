@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from netkiln.compiler.plan.program import Action, Plan
+from netkiln.compiler.plan.program import Plan
 from netkiln.ir import Dim, Size, Symbol, dim
 from netkiln.kernels.core.launch import THREADS
 
@@ -37,10 +37,8 @@ class Registers:
                 found = {atom for monomial in thing.terms for atom in monomial if isinstance(atom, dim.Call)} - calls
                 calls |= found
                 pending += [call.arguments for call in found]
-            elif isinstance(thing, list | tuple):
+            elif isinstance(thing, list | tuple):  # such as an action. A call's sizes are among `more`
                 pending += thing
-            elif isinstance(thing, Action):
-                pending += vars(thing).values()
         for call in sorted(calls, key=lambda call: (call.depth, call.serial)):
             if call.depth > 1 and call.symbols <= self._early:
                 self.shared[call] = self.new(), self.new()

@@ -64,7 +64,8 @@ def _is_small_gemm(node: Node, target: Target) -> bool:
     if node.op not in (PACKED_MATMUL, PACKED_CONV):
         return False
     panels = node.inputs[1]
-    return dim.product(panels.shape[:-3]) == 1 and dim.bounds(panels.type.nbytes)[1] <= target.l2_bytes // 4
+    fits = dim.bounds(panels.type.nbytes)[1] <= target.l2_bytes // target.tuning.l2_per_block
+    return fits and dim.product(panels.shape[:-3]) == 1
 
 
 def _is_pointwise(gemm: Node) -> bool:

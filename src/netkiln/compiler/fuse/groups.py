@@ -29,6 +29,8 @@ _ANCHORS = (*GEMMS, ATTENTION, DEPTHWISE_CONV, POOL, *_READ_ONCE)
 # These bound the size of a kernel, and so keep compile time linear.
 _MOST_NODES = 64
 _MOST_DEPTH = 80
+_MOST_VIEWS = 8  # that a GEMM reads through
+_MOST_PICKED = 8  # sizes, among which a formula picks
 
 
 @dataclass(frozen=True)
@@ -98,7 +100,7 @@ class _Fuser:
 
     def can_join(self, node: Node, readings: list[_Reading]) -> bool:
         if node.op in (IOTA, SIZES):
-            return node.op is IOTA or dim.bounds(node.output.size)[1] <= 8
+            return node.op is IOTA or dim.bounds(node.output.size)[1] <= _MOST_PICKED
         if self.depths.get(node.outputs[0], 0) > _MOST_DEPTH:
             return False
         if node.op in VIEWS or widens(node):
@@ -141,7 +143,7 @@ class _Fuser:
         """Stores what `value` is a view of, if its rows (or all of it, if `dense`) are contiguous there, or itself."""
         indices = indices_for(value.shape, "i")
         source, position = value, position_of(indices)
-        for _ in range(8):
+        for _ in range(_MOST_VIEWS):
             if source.op in VIEWS:
                 source, position = source.node.inputs[0], behind_view(source.node, position)
         offset = flatten(position, source.shape)

@@ -53,10 +53,10 @@ def choose_microkernel(target: Target, precision: DType, node: Node) -> Microker
 
     def fits_depth(each: Microkernel) -> bool:
         """The depth is padded to whole steps, which cannot be done within groups."""
-        return node.attrs.get("groups", 1) == 1 or weights.shape[-2] % each.group == 0
+        return node.attrs.get("groups", 1) == 1 or weights.shape[-2] % each.step_depth == 0
 
     def takes_bytes(each: Microkernel) -> bool:
-        is_short = each.accumulator == INT32 and each.group > 1
+        is_short = each.accumulator == INT32 and each.step_depth > 1
         return is_short and fits_depth(each) and _fits(weights, each.right) and each.is_exact_for(as_array(weights))
 
     found = None
@@ -70,14 +70,14 @@ def choose_microkernel(target: Target, precision: DType, node: Node) -> Microker
 def multiply_with(microkernel: Microkernel, node: Node, rewriter: Rewriter, gemm: Callable[[Operands], Value]) -> Value:
     """The result of `node`, from a `gemm` of its converted operands."""
     x, weights = node.inputs
-    spare = -weights.shape[-2] % microkernel.group
+    spare = -weights.shape[-2] % microkernel.step_depth
 
     def multiply(left: Value, zero: Value) -> Value:
         right = pad_axis(cast(weights, microkernel.right), -2, 0, spare)
         return gemm(Operands(pad_axis(left, -1, 0, spare), right, cast(zero, microkernel.left)))
 
     quantized = _stored_bytes(node)
-    if quantized is None or microkernel.group == 1:
+    if quantized is None or microkernel.step_depth == 1:
         if microkernel.left == BFLOAT16 and node.op is CONV:
             rewriter.seen[BFLOAT16, x] = node
         return multiply(cast(x, microkernel.left), as_value(0, x.dtype))

@@ -26,15 +26,13 @@ class Location(NamedTuple):
 ZERO, CONTEXT, WEIGHTS = range(3)
 
 
-@dataclass(frozen=True)
-class Assign:
+class Assign(NamedTuple):
     """Evaluates all the sizes, then sets the symbols."""
 
     sizes: tuple[tuple[Symbol, Size], ...]
 
 
-@dataclass(frozen=True)
-class Read:
+class Read(NamedTuple):
     """Sets a symbol from memory, saturating at the limit of sizes."""
 
     symbol: Symbol
@@ -42,21 +40,18 @@ class Read:
     dtype: DType
 
 
-@dataclass(frozen=True)
-class Write:
+class Write(NamedTuple):
     destination: Location
     size: Size
 
 
-@dataclass(frozen=True)
-class Require:
+class Require(NamedTuple):
     margin: Size
     sizes: tuple[Size, Size]
     check: int
 
 
-@dataclass(frozen=True)
-class Reserve:
+class Reserve(NamedTuple):
     """Makes one of the context's buffers hold the product of `factors` in bytes, and puts its address in a register."""
 
     register: int
@@ -66,8 +61,7 @@ class Reserve:
     keep: Size = 0
 
 
-@dataclass(frozen=True)
-class Copy:
+class Copy(NamedTuple):
     destination: Location
     source: Location
     nbytes: Size
@@ -85,15 +79,13 @@ class Call:
     first_check: int  # the kernel's own checks count from here
 
 
-@dataclass(frozen=True)
-class Branch:
+class Branch(NamedTuple):
     condition: Size
     if_nonzero: list[Action]
     if_zero: list[Action]
 
 
-@dataclass(frozen=True)
-class Repeat:
+class Repeat(NamedTuple):
     condition: Size
     body: list[Action]
 
@@ -101,8 +93,7 @@ class Repeat:
 Action: TypeAlias = Assign | Read | Write | Require | Reserve | Copy | Call | Branch | Repeat
 
 
-@dataclass(frozen=True)
-class Input:
+class Input(NamedTuple):
     name: str
     shape: Shape
     register: int

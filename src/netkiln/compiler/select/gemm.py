@@ -39,7 +39,7 @@ def conv(step: StepBuilder, node: Node) -> MatMul:
     """A row is a pixel of the result, and a column is a filter."""
     (x, panels, *_), shape = node.inputs, node.output.shape
     window, tile = node.attrs["window"], node.attrs["tile"]
-    groups, values_per_step = panels.shape[0], tile.microkernel.group
+    groups, step_depth = panels.shape[0], tile.microkernel.step_depth
     group = index("group", groups)
     row, column = index("row", dim.product(shape[:-1])), index("column", shape[-1] // groups)
     taps, run = indices_for(window.kernel, "tap"), x.shape[-1] // groups
@@ -47,13 +47,13 @@ def conv(step: StepBuilder, node: Node) -> MatMul:
     under, guards = under_window(x, window, tuple(pixel), taps)
     left = step.address(node, 0, (picture, *under, group.at * run), guards)
     left, taps, run = _join_runs(left, taps, run)
-    step.flops = 2 * node.output.size * panels.shape[-2] * values_per_step
+    step.flops = 2 * node.output.size * panels.shape[-2] * step_depth
     return MatMul(
         batch=(group,),
         row=row,
         column=column,
         taps=taps,
-        run=run // values_per_step,
+        run=run // step_depth,
         left=left,
         padding=step.address(node, 2, (0,)).operand if guards else None,
         panels=step.address(node, 1, (group.at, 0, 0, 0)),

@@ -70,9 +70,8 @@ class Selected:
 
 def _lines(item: Work, labels: Mapping[Value, str]) -> Iterator[str]:
     if isinstance(item, Step):
-        places = [
-            labels.get(value, "workspace") + f"{start:+}" * bool(start) for value, start in item.operands.addresses
-        ]
+        addresses = item.operands.addresses
+        places = [labels.get(value, "workspace") + (f"{start:+}" if start else "") for value, start in addresses]
         yield f"{item.kind}({', '.join(f'op{number}={place}' for number, place in enumerate(places))})"
         yield from ("  " + line for line in kernel_lines(item.kernel))
     elif isinstance(item, Bands):

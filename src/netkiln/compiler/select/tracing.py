@@ -7,20 +7,8 @@ import numpy as np
 from netkiln.base.dtypes import INT64, Array, DType
 from netkiln.compiler.fuse.views import VIEWS, Position, behind_view, broadcast_position, flatten
 from netkiln.ir import Node, Size, Value, dim
-from netkiln.kernels.core.formula import (
-    Apply,
-    Formula,
-    Given,
-    Guards,
-    Holds,
-    Literal,
-    Load,
-    Lookup,
-    SizeOf,
-    Store,
-    Term,
-    index,
-)
+from netkiln.kernels.core import formula as terms
+from netkiln.kernels.core.formula import Formula, Guards, index
 from netkiln.ops.core import SIZES, as_array
 from netkiln.ops.indexing import GATHER, IOTA
 from netkiln.ops.movement import PAD
@@ -42,8 +30,8 @@ class Operands:
             self.addresses.append((value, start))
         return self.addresses.index((value, start)), offset - start
 
-    def load(self, value: Value, position: Position, guards: Guards = ()) -> Load:
-        return Load(*self.place(value, flatten(position, value.shape)), value.dtype, guards)
+    def load(self, value: Value, position: Position, guards: Guards = ()) -> terms.Load:
+        return terms.Load(*self.place(value, flatten(position, value.shape)), value.dtype, guards)
 
 
 def undecided(guards: Sequence[Size]) -> Guards:
@@ -55,7 +43,7 @@ class Tracer:
 
     def __init__(self, operands: Operands, given: Value | None = None) -> None:
         self._operands, self._given = operands, given
-        self._terms: dict[Term, int] = {}
+        self._terms: dict[terms.Term, int] = {}
         self._read: dict[tuple[Value, Position, Guards], int] = {}
 
     def formula(self, result: int) -> Formula:
@@ -64,24 +52,24 @@ class Tracer:
 
     def as_last(self, term: int, dtype: DType) -> int:
         """A gather's result may be a term that its indices had already used."""
-        return term if term == len(self._terms) - 1 else self.add(Apply("cast", (term,), dtype))
+        return term if term == len(self._terms) - 1 else self.add(terms.Apply("cast", (term,), dtype))
 
-    def add(self, term: Term) -> int:
+    def add(self, term: terms.Term) -> int:
         return self._terms.setdefault(term, len(self._terms))
 
     def literal(self, number: Array) -> int:
-        return self.add(Literal(int(number.reshape(1).view(f"u{number.dtype.itemsize}")[0]), number.dtype))
+        return self.add(terms.Literal(int(number.reshape(1).view(f"u{number.dtype.itemsize}")[0]), number.dtype))
 
     def store(self, value: Value, position: Position, term: int, combine: str = "replace") -> Formula:
         operand, offset = self._operands.place(value, flatten(position, value.shape))
-        return self.formula(self.add(Store(operand, offset, term, combine)))
+        return self.formula(self.add(terms.Store(operand, offset, term, combine)))
 
     def read(self, value: Value, position: Position, guards: Guards = ()) -> int:
         key = value, position, guards
         if key not in self._read:
             array = as_array(value)
             if value is self._given:
-                self._read[key] = self.add(Given())
+                self._read[key] = self.add(terms.Given())
             elif array is not None and array.size == 1:
                 self._read[key] = self.literal(array)
             elif value in self._operands.stored:
@@ -93,12 +81,12 @@ class Tracer:
     def compute(self, value: Value, position: Position, guards: Guards = ()) -> int:
         node = value.node
         if value is self._given:
-            return self.add(Given())
+            return self.add(terms.Given())
         self._operands.nodes[node] = None
         if node.op in VIEWS:
             return self.read(node.inputs[0], behind_view(node, position), guards)
         if node.op is IOTA:
-            return self.add(SizeOf(position[0]))
+            return self.add(terms.SizeOf(position[0]))
         if node.op is SIZES:
             return self._pick(node.attrs["entries"], flatten(position, value.shape), value.dtype)
         if node.op is PAD:
@@ -106,10 +94,8 @@ class Tracer:
         if node.op is GATHER:
             source = self.indexed(node, node.inputs[0], node.inputs[1:], value, position, guards)
             return self.read(node.inputs[0], source, guards)
-        arguments = [
-            self.read(each, broadcast_position(position, value.shape, each.shape), guards) for each in node.inputs
-        ]
-        return self.add(Apply(node.op.name, tuple(arguments), value.dtype))
+        arguments = [self.read(x, broadcast_position(position, value.shape, x.shape), guards) for x in node.inputs]
+        return self.add(terms.Apply(node.op.name, tuple(arguments), value.dtype))
 
     def indexed(
         self, node: Node, x: Value, indices: Sequence[Value], part: Value, position: Position, guards: Guards = ()
@@ -121,18 +107,18 @@ class Tracer:
         for each, extent in zip(indices, x.shape[axis:], strict=False):
             term = self.read(each, broadcast_position(position[axis:end], part.shape[axis:end], each.shape), guards)
             known = list(self._terms)[term]
-            if isinstance(known, SizeOf) and not undecided([known.size, extent - 1 - known.size]):
+            if isinstance(known, terms.SizeOf) and not undecided([known.size, extent - 1 - known.size]):
                 selected.append(known.size)
                 continue
             check = len(self._operands.checks)
             self._operands.checks.append(node)
             found = index(f"found{check}", extent)
-            self.add(Lookup(found, term, check, guards))
+            self.add(terms.Lookup(found, term, check, guards))
             selected.append(found.dim)
         return (*position[:axis], *selected, *position[end:])
 
     def or_else(self, guards: Guards, inside: int, outside: int, dtype: DType) -> int:
-        return self.add(Apply("where", (self.add(Holds(guards)), inside, outside), dtype))
+        return self.add(terms.Apply("where", (self.add(terms.Holds(guards)), inside, outside), dtype))
 
     def _pad(self, node: Node, position: Position, guards: Guards) -> int:
         (x, fill), pads = node.inputs, node.attrs["pads"]
@@ -144,10 +130,10 @@ class Tracer:
     def _pick(self, entries: Sequence[Size], at: Size, dtype: DType) -> int:
         if isinstance(at, int):
             entries, at = [entries[at if 0 <= at < len(entries) else 0]], 0
-        result = self.add(SizeOf(entries[0]))
+        result = self.add(terms.SizeOf(entries[0]))
         for number, entry in enumerate(entries[1:], 1):
-            result = self.or_else((at - number,), self.add(SizeOf(entry)), result, INT64)
-        return result if dtype == np.int64 else self.add(Apply("cast", (result,), dtype))
+            result = self.or_else((at - number,), self.add(terms.SizeOf(entry)), result, INT64)
+        return result if dtype == np.int64 else self.add(terms.Apply("cast", (result,), dtype))
 
 
 def padding_guards(position: Position, shape: Sequence[Size], pads: Sequence[tuple[Size, Size]]) -> Guards:

@@ -59,7 +59,7 @@ class FusedBlock:
         """How many lines of results are made at a time."""
         (before, after), window = self.line_bytes, self.window.kernel.window
         shared_lines = window.spans[0] - window.strides[0]
-        room = self.target.l2_bytes // 2 - before * shared_lines
+        room = self.target.l2_bytes // self.target.tuning.l2_per_rows - before * shared_lines
         return dim.clamp(room // (before * window.strides[0] + after), 1, _MOST_LINES)
 
     @property

@@ -91,9 +91,8 @@ class Depthwise:
                 emit(x, 1)
 
     def _emit_vector(self, k: Kernel, launch: Launch, first: Expr, count: int, lanes: Lanes) -> None:
-        accumulators = [
-            Accumulator(k, self.combine, self.dtype, lanes.count, count_of(self.taps)) for _ in range(count)
-        ]
+        taps = count_of(self.taps)
+        accumulators = [Accumulator(k, self.combine, self.dtype, lanes.count, taps) for _ in range(count)]
         kernel, strides, dilations, pads = self.window
         with ExitStack() as loops:
             for axis, line in enumerate(self.lines[1:]):

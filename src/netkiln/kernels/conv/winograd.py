@@ -5,10 +5,9 @@ patches, and is taken a band of them at a time. One kernel transforms each patch
 a GEMM with the transformed weights for each point, and transforms the sums back to a square of results.
 """
 
-import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import partial
 
 from netkiln.base.dtypes import FLOAT32, INT32, INT64, UINT8
 from netkiln.base.lazy import cached_property
@@ -22,6 +21,10 @@ from netkiln.kernels.core.loops import for_each_vector, share, split_index
 from netkiln.kernels.gemm.calls import apply_epilogue, listed_rows_product, strided_rows_product
 from netkiln.kernels.gemm.tile import Tile
 from netkiln.lang import Expr, Kernel, Pointer, Target, greater_of, lesser_of
+
+Corner = tuple[Expr, Expr, Expr]  # the position of a patch's first result
+
+_LEAST_BLOCK_TILES = 4
 
 
 @dataclass(frozen=True)
@@ -55,8 +58,7 @@ class Patches:
         number = 0 if self.bands == 1 else BAND.dim
         return share(k.size(dim.product(self.counts)), k.size(self.bands), k.size(number))
 
-    def corner(self, k: Kernel, patch: Expr) -> tuple[Expr, Expr, Expr]:
-        """The position of a patch's first result."""
+    def corner(self, k: Kernel, patch: Expr) -> Corner:
         picture, row, column = split_index(k, patch, self.counts)
         return picture, row * self.transforms[0].outputs, column * self.transforms[1].outputs
 
@@ -69,9 +71,8 @@ class Patches:
         """`y` and `x` count from the start of the padding."""
         position = picture, y - k.size(self.pads[0]), x - k.size(self.pads[1])
         k.symbols.update(zip(self.pixel, position, strict=True))
-        inside = reduce(
-            operator.and_, [(k.symbols[i] >= 0) & (k.symbols[i] < k.size(i.extent)) for i in self.pixel[1:]]
-        )
+        in_height, in_width = ((k.symbols[i] >= 0) & (k.symbols[i] < k.size(i.extent)) for i in self.pixel[1:])
+        inside = in_height & in_width
         start = launch.operand(self.channels.operand, FLOAT32) + k.size(self.channels.offset)
         return start.only_if(inside, launch.operand(self.zeros, FLOAT32))
 
@@ -119,7 +120,7 @@ class WinogradInput:
         with launch.units() as patch, k.when(patch < count):
             self._transform_patch(k, launch, patch, self.patches.corner(k, first + patch))
 
-    def _transform_patch(self, k: Kernel, launch: Launch, patch: Expr, corner: tuple[Expr, Expr, Expr]) -> None:
+    def _transform_patch(self, k: Kernel, launch: Launch, patch: Expr, corner: Corner) -> None:
         (picture, top, left), (down, across), lanes = corner, self.patches.transforms, k.target.lanes()
         magnitudes = k.stack(INT32, self.patches.points * lanes)
 
@@ -185,9 +186,8 @@ class WinogradProduct:
     @cached_property
     def most_patches(self) -> int:
         """In a block. Its sums stay in the second-level cache, and its tiles are enough to repay reading weights."""
-        return (
-            max(self.target.l2_bytes // 4 // (FLOAT32.itemsize * self.patch_sums) // self.tile.rows, 4) * self.tile.rows
-        )
+        fitting = self.target.l2_bytes // self.target.tuning.l2_per_block // (FLOAT32.itemsize * self.patch_sums)
+        return max(fitting // self.tile.rows, _LEAST_BLOCK_TILES) * self.tile.rows
 
     @cached_property
     def blocks(self) -> Size:
@@ -199,11 +199,12 @@ class WinogradProduct:
 
     @property
     def work(self) -> Size:
-        return (self.patches.per_band + 8) * self.patches.points * self.column.extent * (self.depth // 2 + 8)
+        rows = self.patches.per_band + self.target.tuning.panel_reading_rows
+        return rows * self.patches.points * self.column.extent * (self.depth // 2 + 8)
 
     @property
     def scratch_bytes(self) -> Size:
-        return 4 * self.most_patches * self.patch_sums
+        return FLOAT32.itemsize * self.most_patches * self.patch_sums
 
     def emit(self, k: Kernel, launch: Launch) -> None:
         tile, sums = self.tile, launch.scratch(FLOAT32)
@@ -235,9 +236,7 @@ class WinogradProduct:
             rows, right = self.workspace.row(k, launch, point, first), weights + point * point_size
             k.call(multiply, rows, right, sums + point * tile.columns, *sizes, (right + point_size).to(UINT8), *pace)
 
-    def _convolve_directly(
-        self, k: Kernel, launch: Launch, panel: Expr, corner: tuple[Expr, Expr, Expr], square: Pointer
-    ) -> None:
+    def _convolve_directly(self, k: Kernel, launch: Launch, panel: Expr, corner: Corner, square: Pointer) -> None:
         """Fills `square` as an indirect convolution would, a tile of pixels at a time."""
         (picture, top, left), (down, across), tile = corner, self.patches.transforms, self.tile
         taps = down.taps * across.taps
@@ -252,9 +251,7 @@ class WinogradProduct:
             sums = square + first * tile.columns
             k.call(multiply, table, weights, sums, k.size(taps), k.size(self.depth), weights.to(UINT8), zero, zero)
 
-    def _each_pixel(
-        self, k: Kernel, corner: tuple[Expr, Expr, Expr], square: Pointer
-    ) -> Iterator[tuple[Pointer, None]]:
+    def _each_pixel(self, k: Kernel, corner: Corner, square: Pointer) -> Iterator[tuple[Pointer, None]]:
         (picture, top, left), across = corner, self.patches.transforms[1]
         height, width = self.patches.square_at(k, top, left)
         with k.loop(height) as y, k.loop(width) as x:

@@ -9,7 +9,7 @@ from functools import reduce
 
 from netkiln.base.dtypes import FLOAT32, INT32, INT64
 from netkiln.kernels.conv.cook_toom import Transform
-from netkiln.lang import Expr, Function, Kernel, Module, Parameters, Pointer, PointerTo, greater_of, lesser_of
+from netkiln.lang import Expr, Function, Kernel, Module, Pointer, PointerTo, greater_of, lesser_of
 
 # With inputs and weights below these, no transformed value or sum overflows.
 LARGEST_WEIGHT = 1e12
@@ -49,5 +49,4 @@ def narrow_range_function(module: Module, transforms: tuple[Transform, Transform
         largest, reached = (each.value.fold_lanes(greater_of).bits_as(FLOAT32) for each in (peak, least))
         k.leave(((largest <= reached * _WIDEST_RANGE) & (largest < _LARGEST_INPUT)).to(INT32))
 
-    parameters: Parameters = [PointerTo(INT32), INT64, INT64]
-    return module.function("has_narrow_range", parameters, write, returns=INT32, key=transforms)
+    return module.function("has_narrow_range", [PointerTo(INT32), INT64, INT64], write, returns=INT32, key=transforms)

@@ -8,22 +8,9 @@ import numpy as np
 
 from netkiln.base.dtypes import BOOL, INT32, INT64, UINT64
 from netkiln.ir import Size, Symbol, dim
+from netkiln.kernels.core import formula as terms
 from netkiln.kernels.core.arithmetic import ARITHMETIC, bitcast
-from netkiln.kernels.core.formula import (
-    Apply,
-    Formula,
-    Given,
-    Guards,
-    Holds,
-    Index,
-    Literal,
-    Load,
-    Lookup,
-    SizeOf,
-    Store,
-    Term,
-    lane_slope,
-)
+from netkiln.kernels.core.formula import Formula, Guards, Index, lane_slope
 from netkiln.kernels.core.launch import Launch
 from netkiln.lang import Expr, Kernel, Pointer, greater_of, lesser_of, select
 from netkiln.lang.casts import cast
@@ -52,21 +39,16 @@ def all_hold(k: Kernel, guards: Guards) -> Expr:
 
 def evaluate(k: Kernel, launch: Launch, formula: Formula, lanes: Lanes = SCALAR, given: Expr | None = None) -> Expr:
     """The indices have their values in `k.symbols`."""
-    evaluation = _Evaluation(k, launch, lanes, given)
-    for term in formula.terms:
-        evaluation.values.append(evaluation.emit(term))
-    return evaluation.values[-1].splat(lanes.count)
+    return _Evaluation(k, launch, lanes, given).run(formula.terms)[-1].splat(lanes.count)
 
 
 def evaluate_factors(k: Kernel, launch: Launch, formula: Formula, lanes: Lanes) -> tuple[Expr, Expr] | None:
     """The two factors of a formula that ends in a product, so that a sum can fuse the multiplication."""
     last = formula.terms[-1]
-    if not isinstance(last, Apply) or last.op != "multiply":
+    if not isinstance(last, terms.Apply) or last.op != "multiply":
         return None
-    evaluation = _Evaluation(k, launch, lanes, None)
-    for term in formula.terms[:-1]:
-        evaluation.values.append(evaluation.emit(term))
-    return evaluation.values[last.arguments[0]], evaluation.values[last.arguments[1]]
+    values = _Evaluation(k, launch, lanes, None).run(formula.terms[:-1])
+    return values[last.arguments[0]], values[last.arguments[1]]
 
 
 class _Evaluation:
@@ -77,27 +59,32 @@ class _Evaluation:
         self.values: list[Expr] = []
         self.vector_lookups: set[Symbol] = set()
 
-    def emit(self, term: Term) -> Expr:
+    def run(self, formula: tuple[terms.Term, ...]) -> list[Expr]:
+        for term in formula:
+            self.values.append(self.emit(term))
+        return self.values
+
+    def emit(self, term: terms.Term) -> Expr:
         match term:
-            case Load():
+            case terms.Load():
                 return self.load(term)
-            case Store():
+            case terms.Store():
                 return self.store(term)
-            case Lookup():
+            case terms.Lookup():
                 return self.look_up(term)
-            case Literal(bits, dtype):
+            case terms.Literal(bits, dtype):
                 return bitcast(self.k.constant(bits, np.dtype(f"u{dtype.itemsize}")), dtype)
-            case SizeOf(size):
+            case terms.SizeOf(size):
                 return self.in_each_lane(size)
-            case Holds(guards):
+            case terms.Holds(guards):
                 return self.holds(guards)
-            case Apply("cast", (x,), dtype):
+            case terms.Apply("cast", (x,), dtype):
                 return cast(self.values[x], dtype)
-            case Apply("bitcast", (x,), dtype):
+            case terms.Apply("bitcast", (x,), dtype):
                 return bitcast(self.values[x], dtype)
-            case Apply(op, arguments):
+            case terms.Apply(op, arguments):
                 return ARITHMETIC[op](*(self.values[position] for position in arguments))
-            case Given():
+            case terms.Given():
                 assert self.given is not None
                 return self.given
 
@@ -140,7 +127,7 @@ class _Evaluation:
             return self.lanes.mask
         return self.holds(guards) if self.lanes.mask is None else self.holds(guards) & self.lanes.mask
 
-    def load(self, term: Load) -> Expr:
+    def load(self, term: terms.Load) -> Expr:
         k, count = self.k, self.lanes.count
         base, slope = self.launch.operand(term.operand, term.dtype), self.slope(term.offset)
         active = self.active(term.guards)
@@ -172,7 +159,7 @@ class _Evaluation:
     def unless_idle(self, pointer: Pointer, wanted: Expr | None) -> Pointer:
         return pointer if wanted is None else pointer.only_if(wanted, self.zeros())
 
-    def store(self, term: Store) -> Expr:
+    def store(self, term: terms.Store) -> Expr:
         value, mask = self.values[term.value].splat(self.lanes.count), self.lanes.mask
         base, slope = self.launch.operand(term.operand, value.dtype), self.slope(term.offset)
         if slope is None:
@@ -189,7 +176,7 @@ class _Evaluation:
             first.scatter(self.steps(slope), value, mask)
         return value
 
-    def look_up(self, term: Lookup) -> Expr:
+    def look_up(self, term: terms.Lookup) -> Expr:
         k, given, extent = self.k, self.values[term.value], self.k.size(term.index.extent)
         position = select(given < 0, given + extent, given)
         outside = position.to(UINT64) >= extent.to(UINT64)

@@ -6,7 +6,7 @@ Addresses are `Size`s of the kernel's indices, so a kernel can see which of them
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields, replace
 from functools import cache, lru_cache
 from typing import Any, TypeAlias
@@ -105,11 +105,11 @@ class Formula:
     def cost(self) -> int:
         return sum(_COSTS.get(term.op, 1) if isinstance(term, Apply) else 1 for term in self.terms)
 
-    def sizes(self) -> Iterator[Dim]:
+    def sizes(self) -> list[Dim]:
         found: list[Dim] = []
         for term in self.terms:
             _map_term(term, found.append)
-        return iter(found)
+        return found
 
     def substitute(self, values: Mapping[Symbol, Size]) -> Formula:
         return Formula(tuple(_map_term(term, lambda size: dim.substitute(size, values)) for term in self.terms))
@@ -120,7 +120,7 @@ class Formula:
     def widest_vector(self, along: Index, lanes: int, most: int) -> int:
         """The most lanes that make no access less regular than `lanes` do. LLVM interleaves the vectors of a wide
         value, which keeps the CPU busy through a long chain of arithmetic."""
-        sizes = list(self.sizes())
+        sizes = self.sizes()
         slopes = [lane_slope(size, along, lanes) for size in sizes]
         while most % (2 * lanes) == 0 and [lane_slope(size, along, 2 * lanes) for size in sizes] == slopes:
             lanes *= 2
@@ -132,7 +132,7 @@ class Formula:
         looked_up: set[Symbol] = set()
         count = 0
         for position, term in enumerate(self.terms):
-            symbols = Formula((term,)).symbols
+            symbols = dim.symbols_of(*Formula((term,)).sizes())
             if isinstance(term, Load | Store):
                 slope = lane_slope(term.offset, along, 4)
                 count += slope is None or dim.bounds(slope)[1] > 1 or slope == -1 or not looked_up.isdisjoint(symbols)
@@ -141,10 +141,6 @@ class Formula:
                 varying.add(position)
                 looked_up.update([term.index] if isinstance(term, Lookup) else [])
         return count
-
-    @property
-    def symbols(self) -> frozenset[Symbol]:
-        return dim.symbols_of(*self.sizes())
 
 
 def _map_term(term: Term, change: Callable[[Dim], Any]) -> Term:

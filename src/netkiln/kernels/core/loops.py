@@ -14,6 +14,8 @@ from netkiln.lang import Expr, Kernel, lesser_of
 Indices = tuple[Index, ...]
 
 _PIECE = 4096  # the most elements of a row in one unit of parallel work
+_STRIDED_COST = 1.6  # of vectors along another index than the last
+_BLOCK_SIDE = 16
 
 
 def count_of(indices: Sequence[Index]) -> Size:
@@ -47,7 +49,8 @@ def vector_cost(along: Index, formulas: Sequence[Formula], lanes: int) -> float:
 
 def best_vector_index(indices: Indices, formulas: Sequence[Formula], lanes: int) -> Index:
     """The last index, which keeps memory accesses near each other, unless another is much cheaper."""
-    return min(reversed(indices), key=lambda i: vector_cost(i, formulas, lanes) * (1 if i is indices[-1] else 1.6))
+    costs = {i: vector_cost(i, formulas, lanes) * (1 if i is indices[-1] else _STRIDED_COST) for i in reversed(indices)}
+    return min(costs, key=costs.__getitem__)
 
 
 def split_index(k: Kernel, flat: Expr, extents: Sequence[Size]) -> list[Expr]:
@@ -108,9 +111,8 @@ class Grid:
 
     @staticmethod
     def over(indices: Indices, along: Index, lanes: int, piece: int = _PIECE) -> "Grid":
-        return Grid(
-            tuple(each for each in indices if each is not along), along, 1 if along.extent == 1 else lanes, piece
-        )
+        rows = tuple(each for each in indices if each is not along)
+        return Grid(rows, along, 1 if along.extent == 1 else lanes, piece)
 
     @property
     def pieces(self) -> Size:
@@ -119,7 +121,7 @@ class Grid:
     def in_blocks(self, across: Index) -> "Grid":
         """For a transposition: small blocks use the whole of each cache line that they touch."""
         rows = (*(each for each in self.rows if each is not across), across)
-        return Grid(rows, self.along, self.lanes, piece=16, band=16)
+        return Grid(rows, self.along, self.lanes, piece=_BLOCK_SIDE, band=_BLOCK_SIDE)
 
     @property
     def _counts(self) -> list[Size]:

@@ -7,19 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from netkiln.kernels.core.formula import (
-    Apply,
-    Formula,
-    Given,
-    Guards,
-    Holds,
-    Index,
-    Literal,
-    Load,
-    Lookup,
-    SizeOf,
-    Store,
-)
+from netkiln.kernels.core import formula as terms
+from netkiln.kernels.core.formula import Formula, Guards, Index, Load, Store
 from netkiln.lang import Target
 
 
@@ -50,7 +39,7 @@ def _text(thing: object) -> str:
 
 def _formula(formula: Formula) -> str:
     """As one expression, after the lookups and the terms that are used more than once."""
-    uses = Counter(position for term in formula.terms if isinstance(term, Apply) for position in term.arguments)
+    uses = Counter(position for term in formula.terms if isinstance(term, terms.Apply) for position in term.arguments)
     texts: list[str] = []
     statements = []
     for position, term in enumerate(formula.terms):
@@ -59,20 +48,20 @@ def _formula(formula: Formula) -> str:
                 text = f"op{operand}[{offset}]" + (f" if {_conditions(guards)}" if guards else "")
             case Store(operand, offset, value, combine):
                 text = f"op{operand}[{offset}] {'' if combine == 'replace' else combine}= {texts[value]}"
-            case Literal(bits, dtype):
+            case terms.Literal(bits, dtype):
                 text = str(np.array(bits, f"u{dtype.itemsize}").view(dtype))
-            case SizeOf(size):
+            case terms.SizeOf(size):
                 text = str(size)
-            case Holds(guards):
+            case terms.Holds(guards):
                 text = _conditions(guards)
-            case Apply(op, arguments, dtype):
+            case terms.Apply(op, arguments, dtype):
                 text = f"{dtype if op == 'cast' else op}({', '.join(texts[each] for each in arguments)})"
-            case Lookup(index, value):
+            case terms.Lookup(index, value):
                 text = str(index)
                 statements.append(f"{index} = checked({texts[value]})")
-            case Given():
+            case terms.Given():
                 text = "result"
-        if uses[position] > 1 and isinstance(term, Apply | Load):
+        if uses[position] > 1 and isinstance(term, terms.Apply | Load):
             statements.append(f"t{position} = {text}")
             text = f"t{position}"
         texts.append(text)

@@ -1,7 +1,8 @@
-"""The microkernel as functions that all layers share. They leave their sums in memory, for each layer's epilogue."""
+"""The loops along the depth around a microkernel, as functions that all layers call, each with its own epilogue."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from enum import Enum, auto
 from functools import partial
 from typing import Any
 
@@ -10,46 +11,108 @@ from netkiln.ir import Size, dim
 from netkiln.kernels.core.evaluate import Lanes, evaluate, first_lanes
 from netkiln.kernels.core.formula import Formula, Index
 from netkiln.kernels.core.launch import Launch
-from netkiln.kernels.gemm.accumulators import Accumulators, Prefetcher, Unrolling
+from netkiln.kernels.gemm.microkernel import UNROLL
 from netkiln.kernels.gemm.tile import Tile
 from netkiln.lang import Expr, Function, Kernel, Module, Parameters, Pointer, PointerTo, lesser_of
 
+RowLoop = Callable[[], Iterator[tuple[Pointer, Expr | None]]]  # loops over rows, and yields their sums and any scale
+
 _PART = 256  # a longer sum is made in parts, which keeps its rounding error small
+_SPARE_REGISTERS = 4  # beside a lone row's accumulators
 _AHEAD: Parameters = (PointerTo(UINT8), INT64, INT64)
+
+
+class Unrolling(Enum):
+    """How the steps of a run divide into unrolled ones."""
+
+    NONE = auto()  # LLVM would schedule a loop of two trips so that it runs out of registers
+    EVEN = auto()
+    WITH_TAIL = auto()
+
+    @staticmethod
+    def of(steps: Size) -> "Unrolling":
+        if dim.bounds(steps)[1] < 3 * UNROLL:
+            return Unrolling.NONE
+        return Unrolling.EVEN if steps % UNROLL == 0 else Unrolling.WITH_TAIL
+
+
+class Prefetcher:
+    """Walks through memory that will be needed soon, `step` bytes for every `UNROLL` steps of a tile.
+
+    It does so in `streams` places that are `apart` bytes apart, as memory serves several streams faster than one.
+    """
+
+    def __init__(self, streams: int, start: Pointer, step: Expr, apart: Expr) -> None:
+        self._k, self._next = start.k, start.k.variable(start.address)
+        self._step, self._apart, self._streams = step, apart, streams
+
+    def advance(self) -> None:
+        for stream in range(self._streams):
+            self._k.pointer(self._next.value + self._apart * stream).prefetch()
+        self._next.value += self._step
+
+
+class Accumulators:
+    """The tile's registers: the sums of `rows` rows of the left operand times one panel of the right."""
+
+    def __init__(self, k: Kernel, tile: Tile, rows: int, unrolling: Unrolling = Unrolling.NONE) -> None:
+        self.k, self.tile, self._unrolling = k, tile, unrolling
+        self._zero = k.constant(0, tile.dtype, tile.lanes)
+        self.rows = [[k.variable(self._zero) for _ in range(tile.vectors)] for _ in range(rows)]
+
+    def add_run(self, starts: list[Pointer], panel: Pointer, span: tuple[Expr, Expr], ahead: Prefetcher | None) -> None:
+        """Adds the steps in `span`, which starts at a multiple of `UNROLL`."""
+        (start, stop), unrolling = span, self._unrolling
+        whole = {Unrolling.NONE: start, Unrolling.EVEN: stop, Unrolling.WITH_TAIL: stop & -UNROLL}[unrolling]
+        if unrolling is not Unrolling.NONE:
+            with self.k.loop(whole, start, UNROLL) as step:
+                if ahead:
+                    ahead.advance()
+                self.add_steps(starts, panel, step, UNROLL)
+        if unrolling is not Unrolling.EVEN:
+            with self.k.loop(stop, whole) as step:
+                self.add_steps(starts, panel, step, 1)
+
+    def add_steps(self, starts: list[Pointer], panel: Pointer, first: Expr, count: int) -> None:
+        self.tile.microkernel.add_steps(self.rows, starts, panel, first, count)
+
+    def flush(self, sums: Pointer, stride: Expr | int, adding: bool = False) -> None:
+        """Moves the sums to memory, where rows are `stride` apart."""
+        for row, accumulators in enumerate(self.rows):
+            for vector, accumulator in enumerate(accumulators):
+                place = sums + stride * row + vector * self.tile.lanes
+                place.store(place.load(self.tile.lanes) + accumulator.value if adding else accumulator.value)
+                accumulator.value = self._zero
 
 
 class _Product:
     """One tile's sums over any number of runs."""
 
-    def __init__(
-        self, k: Kernel, tile: Tile, rows: int, sums: Pointer, stride: Expr | int, form: tuple[Unrolling, bool]
-    ):
-        self.k, self.accumulators, self.sums, self.stride = k, Accumulators(k, tile, rows), sums, stride
-        self.unrolling, self.in_parts = form
-        self.pending = k.variable(0)
+    def __init__(self, accumulators: Accumulators, sums: Pointer, *, stride: Expr | int, in_parts: bool) -> None:
+        self.accumulators, self.sums, self.stride, self.in_parts = accumulators, sums, stride, in_parts
+        self.pending = sums.k.variable(0)
         if self.in_parts:
             self.accumulators.flush(sums, stride)
 
     def add_run(self, starts: list[Pointer], panel: Pointer, run: Expr, ahead: Prefetcher | None) -> None:
-        k = self.k
+        k = panel.k
         if not self.in_parts:
-            self.accumulators.add_run(starts, panel, (k.constant(0), run), self.unrolling, ahead)
+            self.accumulators.add_run(starts, panel, (k.constant(0), run), ahead)
             return
         with k.loop(run, step=_PART) as start:
             with k.when(self.pending.value >= _PART):
                 self.flush()
                 self.pending.value = 0
             stop = lesser_of(run, start + _PART)
-            self.accumulators.add_run(starts, panel, (start, stop), self.unrolling, ahead)
+            self.accumulators.add_run(starts, panel, (start, stop), ahead)
             self.pending.value += stop - start
 
     def flush(self) -> None:
         self.accumulators.flush(self.sums, self.stride, adding=self.in_parts)
 
 
-def _form(tile: Tile, taps: Size, run: Size) -> tuple[Unrolling, bool]:
-    """How a run is unrolled, and whether the sums need parts."""
-    return Unrolling.of(run), is_float(tile.dtype) and dim.bounds(taps * run)[1] > 1.5 * _PART
+def _needs_parts(tile: Tile, steps: Size) -> bool:
+    return is_float(tile.dtype) and dim.bounds(steps)[1] > 1.5 * _PART
 
 
 def listed_rows_product(module: Module, tile: Tile, rows: int, taps: Size, run: Size, streams: int) -> Function:
@@ -58,22 +121,23 @@ def listed_rows_product(module: Module, tile: Tile, rows: int, taps: Size, run: 
     A row comes in `taps` runs of `run` steps, and `table` has the address of each, `tile.rows` for each tap.
     `sums` gets the result, row by row. `ahead` is what a `Prefetcher` takes.
     """
-    form = _form(tile, taps, run)
+    unrolling, in_parts = Unrolling.of(run), _needs_parts(tile, taps * run)
 
     def write(k: Kernel, table: Pointer, panel: Pointer, sums: Pointer, taps: Expr, run: Expr, *ahead: Any) -> None:
-        product, prefetcher = _Product(k, tile, rows, sums, tile.columns, form), Prefetcher(streams, *ahead)
+        product = _Product(Accumulators(k, tile, rows, unrolling), sums, stride=tile.columns, in_parts=in_parts)
+        prefetcher = Prefetcher(streams, *ahead)
         with k.loop(taps) as tap:
             starts = [k.pointer(table[tap * tile.rows + row], tile.microkernel.left) for row in range(rows)]
             product.add_run(starts, panel + tap * run * tile.step_size, run, prefetcher)
         product.flush()
 
     parameters: Parameters = [*map(PointerTo, (INT64, tile.microkernel.right, tile.dtype)), INT64, INT64, *_AHEAD]
-    return module.function("multiply_tile", parameters, write, key=(tile, rows, form, streams))
+    return module.function("multiply_tile", parameters, write, key=(tile, rows, unrolling, in_parts, streams))
 
 
 def lone_row_product(module: Module, tile: Tile) -> Function:
     """`multiply(row, panel, sums, run)`. Its time is that of reading the panel, so it reads several parts at once."""
-    parts = min((module.target.registers - 4) // tile.vectors, 4)
+    parts = min((module.target.registers - _SPARE_REGISTERS) // tile.vectors, module.target.tuning.most_read_streams)
 
     def write(k: Kernel, row: Pointer, panel: Pointer, sums: Pointer, run: Expr) -> None:
         accumulators, length = [Accumulators(k, tile, 1) for _ in range(parts)], run // parts
@@ -87,8 +151,7 @@ def lone_row_product(module: Module, tile: Tile) -> Function:
             for part in accumulators:
                 part.flush(sums, 0, adding=True)
 
-    parameters: Parameters = [*map(PointerTo, (tile.microkernel.left, tile.microkernel.right, tile.dtype)), INT64]
-    return module.function("multiply_row", parameters, write, key=tile)
+    return module.function("multiply_row", [*_pointers(tile), INT64], write, key=tile)
 
 
 def strided_rows_product(module: Module, tile: Tile, run: Size, streams: int = 0) -> Function:
@@ -97,10 +160,10 @@ def strided_rows_product(module: Module, tile: Tile, run: Size, streams: int = 0
     They are dealt evenly among tiles, so that none is much shorter than the others. Without `streams`, there is
     no `ahead`.
     """
-    form = _form(tile, 1, run)
+    unrolling, in_parts = Unrolling.of(run), _needs_parts(tile, run)
 
     def write(k: Kernel, left: Pointer, panel: Pointer, sums: Pointer, rows: Expr, run: Expr, *more: Any) -> None:
-        left_stride, sums_stride, *ahead = more
+        left_stride, stride, *ahead = more
         prefetcher = Prefetcher(streams, *ahead) if ahead else None
         done, tiles = k.variable(0), k.variable((rows + (tile.rows - 1)) // tile.rows)
 
@@ -109,31 +172,26 @@ def strided_rows_product(module: Module, tile: Tile, run: Size, streams: int = 0
 
         for count in range(tile.rows, 0, -1):
             with k.loop_while(partial(needs, count)):
-                product = _Product(k, tile, count, sums + done.value * sums_stride, sums_stride, form)
+                place = sums + done.value * stride
+                product = _Product(Accumulators(k, tile, count, unrolling), place, stride=stride, in_parts=in_parts)
                 starts = [left + (done.value + row) * left_stride for row in range(count)]
                 product.add_run(starts, panel, run, prefetcher)
                 product.flush()
                 done.value += count
                 tiles.value -= 1
 
-    parameters: Parameters = [
-        *map(PointerTo, (tile.microkernel.left, tile.microkernel.right, tile.dtype)),
-        *[INT64] * 4,
-    ]
-    return module.function(
-        "multiply_rows", [*parameters, *(_AHEAD if streams else ())], write, key=(tile, form, streams)
-    )
+    parameters: Parameters = [*_pointers(tile), *[INT64] * 4, *(_AHEAD if streams else ())]
+    return module.function("multiply_rows", parameters, write, key=(tile, unrolling, in_parts, streams))
+
+
+def _pointers(tile: Tile) -> Parameters:
+    return [PointerTo(dtype) for dtype in (tile.microkernel.left, tile.microkernel.right, tile.dtype)]
 
 
 def apply_epilogue(
-    launch: Launch,
-    epilogue: Formula,
-    tile: Tile,
-    column: Index,
-    panel: Expr,
-    each_row: Callable[[], Iterator[tuple[Pointer, Expr | None]]],
+    launch: Launch, epilogue: Formula, tile: Tile, column: Index, panel: Expr, each_row: RowLoop
 ) -> None:
-    """Hands a panel's sums to `epilogue`. `each_row` loops over the rows, and yields their place and any scale."""
+    """Hands a panel's sums to `epilogue`."""
     k, columns, rows = panel.k, column.extent, contextmanager(each_row)
     first_column, width = panel * tile.columns, epilogue.widest_vector(column, tile.lanes, tile.columns)
 

@@ -16,14 +16,12 @@ from netkiln.kernels.core.evaluate import Lanes, all_hold, evaluate
 from netkiln.kernels.core.formula import Formula, Index, Load
 from netkiln.kernels.core.launch import Launch
 from netkiln.kernels.core.loops import Indices, count_of, nested_loops, set_indices, share, split_index
-from netkiln.kernels.gemm.accumulators import Accumulators, Prefetcher, Unrolling
-from netkiln.kernels.gemm.calls import apply_epilogue, listed_rows_product, lone_row_product
+from netkiln.kernels.gemm import calls
 from netkiln.kernels.gemm.microkernel import UNROLL
 from netkiln.kernels.gemm.tile import Tile
 from netkiln.lang import Expr, Kernel, Pointer, Target, greater_of, lesser_of
 
 _LEAST_BLOCK_TILES = 32  # in a block of rows, which repay reading the panels again
-_ADDRESS_BYTES = 8
 
 
 @dataclass(frozen=True)
@@ -54,15 +52,15 @@ class MatMul:
 
     @cached_property
     def column_blocks(self) -> Size:
-        """A block takes a quarter of the cache, which leaves room for the next one and for the rows."""
-        fitting = self.target.l2_bytes // 4 // self.panels.dtype.itemsize // dim.maximum(self.panel_size, 1)
+        block_bytes = self.target.l2_bytes // self.target.tuning.l2_per_block
+        fitting = block_bytes // self.panels.dtype.itemsize // dim.maximum(self.panel_size, 1)
         return dim.ceil_div(self.panel_count, dim.maximum(fitting, 1))
 
     @cached_property
     def row_blocks(self) -> Size:
         """Rows stay in the cache across the column blocks, if enough fit to repay reading the panels again."""
-        step_bytes = self.tile.microkernel.group * self.left.dtype.itemsize
-        fitting = self.target.l2_bytes // 2 // step_bytes // dim.maximum(self.run, 1)
+        step_bytes = self.tile.microkernel.step_depth * self.left.dtype.itemsize
+        fitting = self.target.l2_bytes // self.target.tuning.l2_per_rows // step_bytes // dim.maximum(self.run, 1)
         return dim.maximum(self.row.extent // dim.maximum(fitting, _LEAST_BLOCK_TILES * self.tile.rows), 1)
 
     @cached_property
@@ -76,13 +74,12 @@ class MatMul:
     @property
     def work(self) -> Size:
         # Products come several to a cycle, but with few rows the time goes on reading the panels.
-        return (
-            count_of(self.batch) * (self.row.extent + 8) * self.column.extent * (self.depth // 2 + self.epilogue.cost)
-        )
+        rows = self.row.extent + self.target.tuning.panel_reading_rows
+        return count_of(self.batch) * rows * self.column.extent * (self.depth // 2 + self.epilogue.cost)
 
     @property
     def scratch_bytes(self) -> Size:
-        return count_of(self.taps) * self.tile.rows * _ADDRESS_BYTES
+        return count_of(self.taps) * self.tile.rows * INT64.itemsize
 
     @property
     def is_inline(self) -> bool:
@@ -94,11 +91,11 @@ class MatMul:
         return is_large and is_shallow and is_wide and self.epilogue.cost <= tuning.most_inline_cost
 
     def emit(self, k: Kernel, launch: Launch) -> None:
-        sizes = (self.row_blocks, self.column_blocks, self.tiles_per_block, self.panel_count)
-        row_blocks, column_blocks, tiles_per_block, panel_count = map(k.size, sizes)
+        counts = self.row_blocks, self.column_blocks, self.tiles_per_block
+        row_blocks, column_blocks, tiles_per_block, panel_count = map(k.size, (*counts, self.panel_count))
         all_rows, all_tiles = k.size(self.row.extent), row_blocks * tiles_per_block
         with launch.units() as unit:
-            batch, row_block, column_block, tile = split_index(k, unit, [count_of(self.batch), *sizes[:3]])
+            batch, row_block, column_block, tile = split_index(k, unit, [count_of(self.batch), *counts])
             set_indices(k, self.batch, batch)
             # Rows are dealt evenly, so that no tile is much shorter than the others.
             first_row, rows = share(all_rows, all_tiles, row_block * tiles_per_block + tile)
@@ -189,10 +186,10 @@ class _Unit:
                 # That function sums in another order, and in a fused block the threads decide which rows are alone.
                 if count == 1 and not self.product.taps and self.turn is not None:
                     row = k.pointer(table[0], tile.microkernel.left)
-                    k.call(lone_row_product(k.module, tile), row, panel, sums, k.size(self.product.run))
+                    k.call(calls.lone_row_product(k.module, tile), row, panel, sums, k.size(self.product.run))
                 else:
                     streams, start, *pace = self._ahead(number, count)
-                    function = listed_rows_product(k.module, tile, count, *sizes, streams)
+                    function = calls.listed_rows_product(k.module, tile, count, *sizes, streams)
                     k.call(function, table, panel, sums, *map(k.size, sizes), start, *pace)
 
     def _apply_epilogue(self, sums: Pointer, number: Expr) -> None:
@@ -203,7 +200,7 @@ class _Unit:
                 k.symbols[product.row] = self.first_row + row
                 yield sums + row * product.tile.columns, None
 
-        apply_epilogue(self.launch, product.epilogue, product.tile, product.column, number, each_row)
+        calls.apply_epilogue(self.launch, product.epilogue, product.tile, product.column, number, each_row)
 
     def _multiply_inline(self, stop: Expr) -> None:
         """A whole tile times whole panels, with the epilogue straight from the registers."""
@@ -215,12 +212,12 @@ class _Unit:
             return k.pointer(table[tap * tile.rows + row], tile.microkernel.left) if table else self._run_start()
 
         with k.loop(stop, self.first_panel) as number:
-            accumulators = Accumulators(k, tile, tile.rows)
-            ahead = Prefetcher(*self._ahead(number, tile.rows)) if product.column_blocks != 1 else None
+            accumulators = calls.Accumulators(k, tile, tile.rows, calls.Unrolling.of(run))
+            ahead = calls.Prefetcher(*self._ahead(number, tile.rows)) if product.column_blocks != 1 else None
             with k.loop(count_of(product.taps)) as tap:
                 starts = [start_of(row, tap) for row in range(tile.rows)]
                 panel = self._panel(number) + tap * k.size(run * tile.step_size)
-                accumulators.add_run(starts, panel, (k.constant(0), k.size(run)), Unrolling.of(run), ahead)
+                accumulators.add_run(starts, panel, (k.constant(0), k.size(run)), ahead)
             for row, sums in enumerate(accumulators.rows):
                 for vector, accumulator in enumerate(sums):
                     k.symbols[product.row] = self.first_row + row

@@ -8,7 +8,7 @@ This class does that in portable arithmetic. A module in `micro/` overrides what
 """
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import reduce
 from typing import ClassVar, NamedTuple
@@ -35,13 +35,6 @@ class Cpu(NamedTuple):
         return has_vectors and all(name in target.features for name in self.features)
 
 
-class Factors(NamedTuple):
-    """What one step multiplies for one accumulator."""
-
-    left: Expr  # a row's values, broadcast
-    right: Expr  # a vector of the panel
-
-
 @dataclass(frozen=True, repr=False)
 class Microkernel:
     left: DType
@@ -51,8 +44,8 @@ class Microkernel:
     cpus: ClassVar[tuple[Cpu, ...]] = ()  # any one of them; none stands for every CPU
     cost: ClassVar[float] = 1.0  # of one product, where that of a float32 multiply-add is 1
 
-    group: ClassVar[int] = 1  # short numbers come this many to a step. They fill 32 bits, and are summed in 32 bits
-    steps_at_once: ClassVar[int] = 1  # how many `multiply_add` is given
+    step_depth: ClassVar[int] = 1  # products to a lane in one step. Short numbers fill 32 bits, and are summed in 32
+    steps_at_once: ClassVar[int] = 1  # if above 1, `multiply_add_steps` must be overridden
     spare_registers: ClassVar[int] = 1  # for the broadcast, and for what `multiply_add` computes on its way
     registers_per_row: ClassVar[int] = 0  # beside its accumulators
 
@@ -61,7 +54,7 @@ class Microkernel:
 
     @property
     def accumulator(self) -> DType:
-        if self.group == 1:
+        if self.step_depth == 1:
             return self.left
         return FLOAT32 if is_float(self.left) else INT32
 
@@ -78,17 +71,17 @@ class Microkernel:
         return free // (vectors + self.registers_per_row)
 
     def pack(self, matrices: Value, width: int) -> Value:
-        """(..., depth, columns) as (..., panels, steps, `width` columns of `group` values each).
+        """(..., depth, columns) as (..., panels, steps, `width` columns of `step_depth` values each).
 
         These are ordinary nodes, so packing folds for constant weights and fuses into the producer of any others.
         """
         *batch, depth, columns = matrices.shape
-        panels, steps = dim.ceil_div(columns, width), depth // self.group
+        panels, steps = dim.ceil_div(columns, width), depth // self.step_depth
         padded = pad_axis(matrices, -1, 0, panels * width - columns)
-        if self.group == 1:
+        if self.step_depth == 1:
             return move_axis(reshape(padded, [*batch, steps, panels, width]), -2, -3)
-        split = move_axis(reshape(padded, [*batch, steps, self.group, panels, width]), -2, -4)
-        return reshape(move_axis(split, -2, -1), [*batch, panels, steps, width * self.group])
+        split = move_axis(reshape(padded, [*batch, steps, self.step_depth, panels, width]), -2, -4)
+        return reshape(move_axis(split, -2, -1), [*batch, panels, steps, width * self.step_depth])
 
     def add_steps(
         self, tile: list[list[Variable]], rows: list[Pointer], panel: Pointer, first: Expr, count: int
@@ -98,8 +91,8 @@ class Microkernel:
         broadcast = self.broadcaster(rows, first, count)
 
         def load(step: int, vector: int) -> Expr:
-            start = ((first + step) * (vectors * lanes) + vector * lanes) * self.group
-            weights = (panel + start).load(lanes * self.group)
+            start = ((first + step) * (vectors * lanes) + vector * lanes) * self.step_depth
+            weights = (panel + start).load(lanes * self.step_depth)
             return cast(weights, self.left) if self.right.itemsize < self.left.itemsize else weights
 
         for start in range(0, count, self.steps_at_once):
@@ -108,26 +101,27 @@ class Microkernel:
             for row, accumulators in enumerate(tile):
                 left = [broadcast(row, step) for step in steps]
                 for weights, accumulator in zip(right, accumulators, strict=True):
-                    accumulator.value = self.multiply_add(accumulator.value, list(map(Factors, left, weights)))
+                    accumulator.value = self.multiply_add_steps(accumulator.value, [*zip(left, weights, strict=True)])
 
     def broadcaster(self, rows: list[Pointer], first: Expr, count: int) -> Callable[[int, int], Expr]:
         """A function of a row and of a step after `first`, which gives that step's values in every lane."""
 
         def broadcast(row: int, step: int) -> Expr:
-            values = (rows[row] + (first + step) * self.group).load(self.group)
-            if self.group == 1:
+            values = (rows[row] + (first + step) * self.step_depth).load(self.step_depth)
+            if self.step_depth == 1:
                 return values
             return reinterpret(reinterpret(values, INT32).splat(first.k.target.lanes(INT32)), self.left)
 
         return broadcast
 
-    def multiply_add(self, accumulator: Expr, steps: Sequence[Factors]) -> Expr:
-        """Adds to each lane the products of its own `group` values, in each step."""
-        for left, right in steps:
-            if self.group == 1:
-                accumulator = multiply_add(left, right, accumulator)
-                continue
-            products = cast(left, self.accumulator) * cast(right, self.accumulator)
-            parts = [products.shuffle(range(first, products.lanes, self.group)) for first in range(self.group)]
-            accumulator = reduce(operator.add, parts, accumulator)
-        return accumulator
+    def multiply_add_steps(self, accumulator: Expr, steps: list[tuple[Expr, Expr]]) -> Expr:
+        ((left, right),) = steps
+        return self.multiply_add(accumulator, left, right)
+
+    def multiply_add(self, accumulator: Expr, left: Expr, right: Expr) -> Expr:
+        """One step. `left` is a row's values, broadcast, and `right` is a vector of the panel."""
+        if self.step_depth == 1:
+            return multiply_add(left, right, accumulator)
+        products = cast(left, self.accumulator) * cast(right, self.accumulator)
+        parts = [products.shuffle(range(first, products.lanes, self.step_depth)) for first in range(self.step_depth)]
+        return reduce(operator.add, parts, accumulator)

@@ -29,7 +29,7 @@ class Tile:
     @property
     def step_size(self) -> int:
         """The elements of a panel that one step reads."""
-        return self.columns * self.microkernel.group
+        return self.columns * self.microkernel.step_depth
 
     @property
     def step_bytes(self) -> int:

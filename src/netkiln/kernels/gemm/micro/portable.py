@@ -12,7 +12,7 @@ class ShortPairs(Microkernel):
     """Quantized operands stay short in memory, even where no instruction multiplies them so."""
 
     cost = 2.0
-    group = 2
+    step_depth = 2
     spare_registers = 2
 
 

@@ -4,12 +4,11 @@ The 16-bit sums saturate, so this serves only weights that are known to be small
 """
 
 import operator
-from collections.abc import Sequence
 from functools import reduce
 
 from netkiln.base.dtypes import INT8, INT16, UINT8, Array
 from netkiln.kernels.gemm.micro.x86_short_pairs import sum_of_pairs
-from netkiln.kernels.gemm.microkernel import Cpu, Factors, Microkernel
+from netkiln.kernels.gemm.microkernel import Cpu, Microkernel
 from netkiln.lang import Expr
 from netkiln.lang.instructions import instruction
 from netkiln.ops.quantization import largest_short_sums
@@ -22,7 +21,7 @@ class BytePairs(Microkernel):
     instruction = "pmaddubsw"
     cpus = (Cpu("x86_64", 128, ("ssse3",)), Cpu("x86_64", 256, ("avx2",)), Cpu("x86_64", 512, ("avx512bw",)))
     cost = 0.5
-    group = 4
+    step_depth = 4
     spare_registers = 3
 
     def is_exact_for(self, weights: Array | None) -> bool:
@@ -30,7 +29,7 @@ class BytePairs(Microkernel):
             return False
         return bool(largest_short_sums(weights, self.steps_at_once).max(initial=0) <= _LARGEST_SUM)
 
-    def multiply_add(self, accumulator: Expr, steps: Sequence[Factors]) -> Expr:
+    def multiply_add_steps(self, accumulator: Expr, steps: list[tuple[Expr, Expr]]) -> Expr:
         shorts = reduce(operator.add, [instruction(_BY_LANES[accumulator.lanes], INT16, *step) for step in steps])
         return accumulator + sum_of_pairs(shorts, shorts.k.constant(1, INT16, shorts.lanes))
 
@@ -43,7 +42,7 @@ class TwoStepBytePairs(BytePairs):
     spare_registers = 4
 
     def is_exact_for(self, weights: Array | None) -> bool:
-        has_whole_pairs = weights is not None and weights.shape[-2] % (2 * self.group) == 0
+        has_whole_pairs = weights is not None and weights.shape[-2] % (2 * self.step_depth) == 0
         return has_whole_pairs and super().is_exact_for(weights)
 
 

@@ -1,9 +1,7 @@
 """SSE2, AVX2 and AVX-512: two int16 by two into each int32 lane. It is exact for any 8-bit operands."""
 
-from collections.abc import Sequence
-
 from netkiln.base.dtypes import INT8, INT16, INT32
-from netkiln.kernels.gemm.microkernel import Cpu, Factors, Microkernel
+from netkiln.kernels.gemm.microkernel import Cpu, Microkernel
 from netkiln.lang import Expr
 from netkiln.lang.instructions import instruction
 
@@ -18,11 +16,10 @@ class ShortPairs(Microkernel):
     instruction = "pmaddwd"
     cpus = (Cpu("x86_64", 128), Cpu("x86_64", 256, ("avx2",)), Cpu("x86_64", 512, ("avx512bw",)))
     cost = 0.75
-    group = 2
+    step_depth = 2
     spare_registers = 2
 
-    def multiply_add(self, accumulator: Expr, steps: Sequence[Factors]) -> Expr:
-        ((left, right),) = steps
+    def multiply_add(self, accumulator: Expr, left: Expr, right: Expr) -> Expr:
         return accumulator + sum_of_pairs(left, right)
 
 

@@ -1,9 +1,7 @@
 """AVX-512 VNNI and AVX-VNNI: four uint8 by four int8 into each int32 lane."""
 
-from collections.abc import Sequence
-
 from netkiln.base.dtypes import INT8, INT32, UINT8
-from netkiln.kernels.gemm.microkernel import Cpu, Factors, Microkernel
+from netkiln.kernels.gemm.microkernel import Cpu, Microkernel
 from netkiln.lang import Expr
 from netkiln.lang.instructions import instruction
 
@@ -16,10 +14,9 @@ class Vnni(Microkernel):
         Cpu("x86_64", 256, ("avxvnni", "avx2")),
     )
     cost = 0.25
-    group = 4
+    step_depth = 4
 
-    def multiply_add(self, accumulator: Expr, steps: Sequence[Factors]) -> Expr:
-        ((left, right),) = steps
+    def multiply_add(self, accumulator: Expr, left: Expr, right: Expr) -> Expr:
         return instruction(f"x86.avx512.vpdpbusd.{32 * accumulator.lanes}", INT32, accumulator, left, right)
 
 

@@ -45,7 +45,7 @@ class CallTable:
     def __init__(self, module: Module, plan: Plan, registers: Registers) -> None:
         self._module, self._registers = module, registers
         self._tasks: dict[KernelSpec, Task] = {}
-        self._rows: list[_Row] = []
+        self.rows: list[_Row] = []
         self._numbers: dict[Call, int] = {}
         self._needs: dict[Call, list[Compute]] = {}  # the sizes that a call is the first to take
         self._tabulate(plan.actions)
@@ -60,9 +60,6 @@ class CallTable:
             calls = [each for each in stretch if isinstance(each, Call)]
             yield from (size for call in calls for size in self._needs[call])
             yield Run(self._numbers[calls[0]], self._numbers[calls[-1]] + 1)
-
-    def runner(self) -> Function:
-        return _runner_function(self._module, self._rows, self._registers.next_poll)
 
     def _tabulate(self, actions: Sequence[Action]) -> None:
         """Also gives a register to each symbol that the actions set."""
@@ -87,7 +84,7 @@ class CallTable:
         if kernel not in self._tasks:
             self._tasks[kernel] = emit_task(self._module, kernel, len(call.operands), len(self._tasks))
         task = self._tasks[kernel]
-        self._numbers[call], self._needs[call] = len(self._rows), []
+        self._numbers[call], self._needs[call] = len(self.rows), []
 
         def locate(size: Size) -> Location:
             if isinstance(size, int):
@@ -99,7 +96,7 @@ class CallTable:
 
         fixed = locate(call.tasks), Location(CONTEXT), Location(ZERO, call.first_check), call.scratch  # as `Argument`
         sizes = [Location(registers.of(atom)) if isinstance(atom, Symbol) else locate(atom.dim) for atom in task.sizes]
-        self._rows.append(_Row(task.function, locate(call.step.flops), (*fixed, *call.operands, *sizes)))
+        self.rows.append(_Row(task.function, locate(call.step.flops), (*fixed, *call.operands, *sizes)))
 
 
 def must_stop_function(module: Module, next_poll: int) -> Function:
@@ -121,7 +118,7 @@ def must_stop_function(module: Module, next_poll: int) -> Function:
     return module.function("must_stop", [_REGISTERS], write, returns=BOOL)
 
 
-def _runner_function(module: Module, rows: Sequence[_Row], next_poll: int) -> Function:
+def runner_function(module: Module, rows: Sequence[_Row], next_poll: int) -> Function:
     """`run(registers, first, stop)` launches those rows, and returns whether the call must stop."""
 
     def write(k: Kernel, registers: Pointer, first: Expr, stop: Expr) -> None:
