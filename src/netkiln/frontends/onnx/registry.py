@@ -114,6 +114,19 @@ def onnx_op(since: int = 1, *, domain: str = "", name: str | None = None) -> Cal
     return register
 
 
+def with_attributes_of(source: Callable[..., Any]) -> Callable[[Convert], Convert]:
+    """Declares that a function's `**attributes` are the keywords of `source`, so that any other is refused."""
+
+    def declare(function: Convert) -> Convert:
+        own = inspect.signature(function, eval_str=True).parameters.values()
+        parameters = [each for each in own if each.kind is not each.VAR_KEYWORD]
+        parameters += [each for each in inspect.signature(source).parameters.values() if each.kind is each.KEYWORD_ONLY]
+        function.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        return function
+
+    return declare
+
+
 def find_converter(domain: str, op_type: str, opset: int) -> Converter | None:
     versions = *USERS_CONVERTERS.get((domain, op_type), ()), *CONVERTERS.get((domain, op_type), ())
     return next((each for each in versions if each.since <= opset), None)

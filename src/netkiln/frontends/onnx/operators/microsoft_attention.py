@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from netkiln import ops
 from netkiln.base import dtypes
@@ -11,7 +12,7 @@ from netkiln.base.errors import ModelError, UnsupportedError
 from netkiln.frontends.onnx.operators import attention as standard
 from netkiln.frontends.onnx.operators.attention import total_bias, with_past
 from netkiln.frontends.onnx.operators.microsoft_quantized import MatMulIntegerToFloat
-from netkiln.frontends.onnx.registry import MICROSOFT, onnx_op
+from netkiln.frontends.onnx.registry import MICROSOFT, onnx_op, with_attributes_of
 from netkiln.ir import Size, Value, dim
 from netkiln.ops.attention import ALL_KEYS, CAUSAL, attention, join_heads, mask_as_bias, split_heads
 from netkiln.ops.dynamic import checked
@@ -70,16 +71,19 @@ def _self_attention(
     past: Value | None,
     bias: Value | None,
     *,
-    heads: int,
-    is_causal: bool,
-    excluded: float,
-    scale: float,
+    num_heads: int,
+    do_rotary: int = 0,
+    mask_filter_value: float = -10000.0,
+    past_present_share_buffer: int = 0,
+    scale: float = 0.0,
+    unidirectional: int = 0,
 ) -> tuple[Value, Value | None]:
     """The result, and the keys stacked on the values, if they have one size."""
-    query, key, value = (split_heads(part, heads) for part in parts)
+    refuse(do_rotary=do_rotary, past_present_share_buffer=past_present_share_buffer)
+    query, key, value = (split_heads(part, num_heads) for part in parts)
     key, value, past_length = with_past(key, value, *((None, None) if past is None else (past[0], past[1])))
-    offset = past_length if is_causal else None
-    result = _attend(query, key, value, mask, bias, causal_offset=offset, excluded=excluded, scale=scale)
+    offset = past_length if unidirectional else None
+    result = _attend(query, key, value, mask, bias, causal_offset=offset, excluded=mask_filter_value, scale=scale)
     present = ops.stack([key, value], 0) if key.shape[3] == value.shape[3] else None
     return result, present
 
@@ -91,6 +95,7 @@ def split_last(x: Value, sizes: Sequence[Size]) -> list[Value]:
 
 
 @onnx_op(domain=MICROSOFT)
+@with_attributes_of(_self_attention)
 def Attention(
     x: Value,
     weights: Value,
@@ -100,30 +105,17 @@ def Attention(
     attention_bias: Value | None = None,
     past_sequence_length: Value | None = None,
     *,
-    num_heads: int,
-    do_rotary: int = 0,
-    mask_filter_value: float = -10000.0,
-    past_present_share_buffer: int = 0,
     qkv_hidden_sizes: Sequence[int] = (),
     rotary_embedding_dim: int = 0,
-    scale: float = 0.0,
-    unidirectional: int = 0,
+    **attributes: Any,
 ) -> tuple[Value, Value | None]:
-    refuse(do_rotary=do_rotary, past_present_share_buffer=past_present_share_buffer)
     projected = x @ weights if bias is None else x @ weights + bias
-    return _self_attention(
-        split_last(projected, qkv_hidden_sizes or [projected.shape[-1] // 3] * 3),
-        mask_index,
-        past,
-        attention_bias,
-        heads=num_heads,
-        is_causal=bool(unidirectional),
-        excluded=mask_filter_value,
-        scale=scale,
-    )
+    parts = split_last(projected, qkv_hidden_sizes or [projected.shape[-1] // 3] * 3)
+    return _self_attention(parts, mask_index, past, attention_bias, **attributes)
 
 
 @onnx_op(domain=MICROSOFT)
+@with_attributes_of(_self_attention)
 def QAttention(
     x: Value,
     weights: Value,
@@ -134,26 +126,11 @@ def QAttention(
     input_zero_point: Value | None = None,
     weight_zero_point: Value | None = None,
     past: Value | None = None,
-    *,
-    num_heads: int,
-    do_rotary: int = 0,
-    mask_filter_value: float = -10000.0,
-    past_present_share_buffer: int = 0,
-    scale: float = 0.0,
-    unidirectional: int = 0,
+    **attributes: Any,
 ) -> tuple[Value, Value | None]:
-    refuse(do_rotary=do_rotary, past_present_share_buffer=past_present_share_buffer)
     projected = MatMulIntegerToFloat(x, weights, input_scale, weight_scale, input_zero_point, weight_zero_point, bias)
-    return _self_attention(
-        split_last(projected, [projected.shape[-1] // 3] * 3),
-        mask_index,
-        past,
-        None,
-        heads=num_heads,
-        is_causal=bool(unidirectional),
-        excluded=mask_filter_value,
-        scale=scale,
-    )
+    parts = split_last(projected, [projected.shape[-1] // 3] * 3)
+    return _self_attention(parts, mask_index, past, None, **attributes)
 
 
 @onnx_op(domain=MICROSOFT)

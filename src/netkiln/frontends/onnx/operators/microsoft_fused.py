@@ -1,6 +1,7 @@
 """The fused layers that ONNX Runtime's optimisers write, taken apart again."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from netkiln import ops
 from netkiln.base import dtypes
@@ -10,8 +11,7 @@ from netkiln.frontends.onnx.operators.convolution import Conv
 from netkiln.frontends.onnx.operators.matrices import Gemm
 from netkiln.frontends.onnx.operators.normalization import LayerNormalization, SimplifiedLayerNormalization
 from netkiln.frontends.onnx.operators.recurrent import named_activations
-from netkiln.frontends.onnx.operators.sliding import Ints
-from netkiln.frontends.onnx.registry import MICROSOFT, find_converter, onnx_op
+from netkiln.frontends.onnx.registry import MICROSOFT, find_converter, onnx_op, with_attributes_of
 from netkiln.ir import Value
 from netkiln.ops.activations import hard_swish
 from netkiln.ops.nn import widening
@@ -178,6 +178,7 @@ def _activate(x: Value, name: str, parameters: Sequence[float]) -> Value:
 
 
 @onnx_op(domain=MICROSOFT)
+@with_attributes_of(Gemm)
 @widening
 def FusedGemm(
     a: Value,
@@ -188,12 +189,9 @@ def FusedGemm(
     activation_alpha: float | None = None,
     activation_beta: float | None = None,
     activation_gamma: float | None = None,
-    alpha: float = 1.0,
-    beta: float = 1.0,
-    transA: int = 0,
-    transB: int = 0,
+    **attributes: Any,
 ) -> Value:
-    y = Gemm(a, b, c, alpha=alpha, beta=beta, transA=transA, transB=transB)
+    y = Gemm(a, b, c, **attributes)
     if not activation:
         return y
     converter = find_converter("", activation, _ACTIVATIONS_OPSET)
@@ -205,6 +203,7 @@ def FusedGemm(
 
 
 @onnx_op(domain=MICROSOFT)
+@with_attributes_of(Conv)
 @widening
 def FusedConv(
     x: Value,
@@ -214,13 +213,7 @@ def FusedConv(
     *,
     activation: str = "",
     activation_params: Sequence[float] = (),
-    auto_pad: str = "NOTSET",
-    dilations: Ints = None,
-    group: int = 1,
-    kernel_shape: Ints = None,
-    pads: Ints = None,
-    strides: Ints = None,
+    **attributes: Any,
 ) -> Value:
-    window = {"dilations": dilations, "kernel_shape": kernel_shape, "pads": pads, "strides": strides}
-    y = Conv(x, weights, bias, auto_pad=auto_pad, group=group, **window)
+    y = Conv(x, weights, bias, **attributes)
     return _activate(_wide_sum(y, residual), activation, activation_params)

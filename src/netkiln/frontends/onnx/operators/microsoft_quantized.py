@@ -8,14 +8,14 @@ from netkiln.base import dtypes
 from netkiln.base.dtypes import FLOAT32, INT64, UINT8
 from netkiln.base.errors import ModelError, UnsupportedError
 from netkiln.frontends.deferred import known_size
-from netkiln.frontends.onnx.operators.pooling import GlobalAveragePool, MaxPool
+from netkiln.frontends.onnx.operators.activations import LeakyRelu
+from netkiln.frontends.onnx.operators.pooling import GlobalAveragePool, MaxPool, pool_window
 from netkiln.frontends.onnx.operators.quantized import DequantizeLinear, MatMulInteger, QLinearConv, product_scale
 from netkiln.frontends.onnx.operators.recurrent import run_lstm
 from netkiln.frontends.onnx.operators.sliding import Ints, is_explicit, sliding_window
-from netkiln.frontends.onnx.registry import MICROSOFT, onnx_op
+from netkiln.frontends.onnx.registry import MICROSOFT, onnx_op, with_attributes_of
 from netkiln.ir import Size, Value, dim
 from netkiln.ops import pooling
-from netkiln.ops.activations import leaky_relu
 from netkiln.ops.core import normalize_axis
 from netkiln.ops.nn import widening
 from netkiln.ops.quantization import dequantize, quantize, quantize_dynamically, store
@@ -46,6 +46,7 @@ def DynamicQuantizeMatMul(
 
 
 @onnx_op(domain=MICROSOFT)
+@with_attributes_of(run_lstm)
 def DynamicQuantizeLSTM(
     x: Value,
     w: Value,
@@ -59,8 +60,6 @@ def DynamicQuantizeLSTM(
     w_zero_point: Value,
     r_scale: Value,
     r_zero_point: Value,
-    *,
-    input_forget: int = 0,
     **attributes: Any,
 ) -> tuple[Value, ...]:
     """The whole input is quantized over its range, and so is each step's hidden state."""
@@ -71,7 +70,7 @@ def DynamicQuantizeLSTM(
         return DynamicQuantizeMatMul(a, matrix, scale[direction], zero_point[direction])
 
     inputs = x, ops.transpose(w, (0, 2, 1)), ops.transpose(r, (0, 2, 1)), b, sequence_lens
-    return run_lstm(inputs, [initial_h, initial_c], p, bool(input_forget), attributes, multiply)
+    return run_lstm(inputs, [initial_h, initial_c], p, multiply, **attributes)
 
 
 @onnx_op(domain=MICROSOFT)
@@ -188,6 +187,20 @@ def _stored(y: Value, scale: Value, zero_point: Value | None, like: Value) -> Va
     return quantize(y, ops.reshape(scale, ()), None if zero_point is None else ops.reshape(zero_point, ()), like.dtype)
 
 
+def _register_unary(name: str, layer: Callable[..., Value]) -> None:
+    @onnx_op(domain=MICROSOFT, name=name)
+    @with_attributes_of(layer)
+    def convert(
+        x: Value,
+        x_scale: Value,
+        x_zero_point: Value | None,
+        y_scale: Value,
+        y_zero_point: Value | None = None,
+        **attributes: Any,
+    ) -> Value:
+        return _stored(layer(_real(x, x_scale, x_zero_point), **attributes), y_scale, y_zero_point, x)
+
+
 def _register_binary(name: str, combine: Callable[[Value, Value], Value]) -> None:
     @onnx_op(domain=MICROSOFT, name=name)
     def convert(
@@ -204,28 +217,10 @@ def _register_binary(name: str, combine: Callable[[Value, Value], Value]) -> Non
         return _stored(y, y_scale, y_zero_point, a)
 
 
+_register_unary("QLinearLeakyRelu", LeakyRelu)
+_register_unary("QLinearSigmoid", ops.sigmoid)
 _register_binary("QLinearAdd", Value.__add__)
 _register_binary("QLinearMul", Value.__mul__)
-
-
-@onnx_op(domain=MICROSOFT)
-def QLinearSigmoid(
-    x: Value, x_scale: Value, x_zero_point: Value | None, y_scale: Value, y_zero_point: Value | None = None
-) -> Value:
-    return _stored(ops.sigmoid(_real(x, x_scale, x_zero_point)), y_scale, y_zero_point, x)
-
-
-@onnx_op(domain=MICROSOFT)
-def QLinearLeakyRelu(
-    x: Value,
-    x_scale: Value,
-    x_zero_point: Value | None,
-    y_scale: Value,
-    y_zero_point: Value | None = None,
-    *,
-    alpha: float = 0.01,
-) -> Value:
-    return _stored(leaky_relu(_real(x, x_scale, x_zero_point), alpha), y_scale, y_zero_point, x)
 
 
 @onnx_op(domain=MICROSOFT)
@@ -256,11 +251,13 @@ def _with_channels_first(layer: Callable[[Value], Any], x: Value, channels_last:
 
 
 @onnx_op(domain=MICROSOFT, name="QLinearConv")
+@with_attributes_of(QLinearConv)
 def qlinear_conv_in_any_layout(x: Value, *others: Value, channels_last: int = 0, **attributes: Any) -> Value:
     return _with_channels_first(lambda picture: QLinearConv(picture, *others, **attributes), x, channels_last)
 
 
 @onnx_op(domain=MICROSOFT)
+@with_attributes_of(pool_window)
 def NhwcMaxPool(x: Value, **attributes: Any) -> Value:
     return _with_channels_first(lambda picture: MaxPool(picture, outputs=[True], **attributes), x, channels_last=1)
 
@@ -273,13 +270,8 @@ def QLinearGlobalAveragePool(
     return _stored(y, y_scale, y_zero_point, x)
 
 
-@onnx_op(domain=MICROSOFT)
-def QLinearAveragePool(
+def _average_pool(
     x: Value,
-    x_scale: Value,
-    x_zero_point: Value | None,
-    y_scale: Value,
-    y_zero_point: Value | None = None,
     *,
     kernel_shape: Sequence[int],
     auto_pad: str = "NOTSET",
@@ -295,7 +287,10 @@ def QLinearAveragePool(
             window = pooling.rounding_up(window)
         return pooling.average_pool(picture, window, count_padding=bool(count_include_pad))
 
-    return _stored(_with_channels_first(pool, _real(x, x_scale, x_zero_point), channels_last), y_scale, y_zero_point, x)
+    return _with_channels_first(pool, x, channels_last)
+
+
+_register_unary("QLinearAveragePool", _average_pool)
 
 
 @onnx_op(domain=MICROSOFT)

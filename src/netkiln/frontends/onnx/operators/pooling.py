@@ -1,19 +1,20 @@
 """Pools."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from netkiln import ops
 from netkiln.base.errors import ModelError
 from netkiln.frontends.deferred import sizes_in
 from netkiln.frontends.onnx.operators.sliding import Ints, explicit_window, is_explicit, sliding_window, spatial_shape
-from netkiln.frontends.onnx.registry import onnx_op
+from netkiln.frontends.onnx.registry import onnx_op, with_attributes_of
 from netkiln.ir import Shape, Value, dim
 from netkiln.ops import pooling
+from netkiln.ops.linear import Window
 from netkiln.ops.nn import widening
 
 
-@onnx_op()
-def MaxPool(
+def pool_window(
     x: Value,
     *,
     kernel_shape: Sequence[int],
@@ -21,12 +22,19 @@ def MaxPool(
     ceil_mode: int = 0,
     dilations: Ints = None,
     pads: Ints = None,
-    storage_order: int = 0,
     strides: Ints = None,
-    outputs: Sequence[bool],
-) -> Value | tuple[Value, Value]:
+) -> tuple[Window, bool]:
+    """The window, and whether it also takes a last position that is cut short."""
     window = sliding_window(x, kernel_shape, strides, dilations, pads, auto_pad)
-    round_up = bool(ceil_mode) and is_explicit(auto_pad)
+    return window, bool(ceil_mode) and is_explicit(auto_pad)
+
+
+@onnx_op()
+@with_attributes_of(pool_window)
+def MaxPool(
+    x: Value, *, storage_order: int = 0, outputs: Sequence[bool], **attributes: Any
+) -> Value | tuple[Value, Value]:
+    window, round_up = pool_window(x, **attributes)
     largest = pooling.max_pool(x, window, ceil_mode=round_up)
     if len(outputs) < 2:
         return largest
@@ -45,19 +53,9 @@ def _column_major(places: Value, spatial: Shape) -> Value:
 
 
 @onnx_op()
-def AveragePool(
-    x: Value,
-    *,
-    kernel_shape: Sequence[int],
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    count_include_pad: int = 0,
-    dilations: Ints = None,
-    pads: Ints = None,
-    strides: Ints = None,
-) -> Value:
-    window = sliding_window(x, kernel_shape, strides, dilations, pads, auto_pad)
-    round_up = bool(ceil_mode) and is_explicit(auto_pad)
+@with_attributes_of(pool_window)
+def AveragePool(x: Value, *, count_include_pad: int = 0, **attributes: Any) -> Value:
+    window, round_up = pool_window(x, **attributes)
     if round_up and window.spans != window.kernel:
         # ONNX's test of dilated windows counts the overhang of a last window as padding. PyTorch and ONNX Runtime
         # never do, and exported models rely on that; but PyTorch has no dilated windows, so there ONNX decides.
@@ -66,19 +64,10 @@ def AveragePool(
 
 
 @onnx_op()
-def LpPool(
-    x: Value,
-    *,
-    kernel_shape: Sequence[int],
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    dilations: Ints = None,
-    p: float = 2,
-    pads: Ints = None,
-    strides: Ints = None,
-) -> Value:
-    window = sliding_window(x, kernel_shape, strides, dilations, pads, auto_pad)
-    return pooling.lp_pool(x, window, _order(p), ceil_mode=bool(ceil_mode) and is_explicit(auto_pad))
+@with_attributes_of(pool_window)
+def LpPool(x: Value, *, p: float = 2, **attributes: Any) -> Value:
+    window, round_up = pool_window(x, **attributes)
+    return pooling.lp_pool(x, window, _order(p), ceil_mode=round_up)
 
 
 def _order(p: float) -> float:

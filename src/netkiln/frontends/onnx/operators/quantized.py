@@ -1,12 +1,13 @@
 """Linear quantization, and the products and convolutions of quantized tensors."""
 
+from typing import Any
+
 from netkiln import ops
 from netkiln.base import dtypes
 from netkiln.base.dtypes import FLOAT32, UINT8
 from netkiln.base.errors import ModelError
 from netkiln.frontends.onnx.operators.convolution import Conv
-from netkiln.frontends.onnx.operators.sliding import Ints
-from netkiln.frontends.onnx.registry import MICROSOFT, onnx_op
+from netkiln.frontends.onnx.registry import MICROSOFT, onnx_op, with_attributes_of
 from netkiln.frontends.onnx.tensors import dtype_of
 from netkiln.ir import Value
 from netkiln.ops.convolution import add_bias
@@ -105,32 +106,17 @@ def QLinearMatMul(
 
 
 @onnx_op(since=10)
+@with_attributes_of(Conv)
 def ConvInteger(
-    x: Value,
-    w: Value,
-    x_zero_point: Value | None = None,
-    w_zero_point: Value | None = None,
-    *,
-    auto_pad: str = "NOTSET",
-    dilations: Ints = None,
-    group: int = 1,
-    kernel_shape: Ints = None,
-    pads: Ints = None,
-    strides: Ints = None,
+    x: Value, w: Value, x_zero_point: Value | None = None, w_zero_point: Value | None = None, **attributes: Any
 ) -> Value:
-    return Conv(
-        centred(x, None if x_zero_point is None else ops.reshape(x_zero_point, ())),
-        centred(w, None if w_zero_point is None else broadcastable(w_zero_point, w.shape, 0)),
-        auto_pad=auto_pad,
-        dilations=dilations,
-        group=group,
-        kernel_shape=kernel_shape,
-        pads=pads,
-        strides=strides,
-    )
+    x = centred(x, None if x_zero_point is None else ops.reshape(x_zero_point, ()))
+    w = centred(w, None if w_zero_point is None else broadcastable(w_zero_point, w.shape, 0))
+    return Conv(x, w, **attributes)
 
 
 @onnx_op(since=10)
+@with_attributes_of(Conv)
 def QLinearConv(
     x: Value,
     x_scale: Value,
@@ -141,26 +127,9 @@ def QLinearConv(
     y_scale: Value,
     y_zero_point: Value,
     bias: Value | None = None,
-    *,
-    auto_pad: str = "NOTSET",
-    dilations: Ints = None,
-    group: int = 1,
-    kernel_shape: Ints = None,
-    pads: Ints = None,
-    strides: Ints = None,
+    **attributes: Any,
 ) -> Value:
-    products = ConvInteger(
-        x,
-        w,
-        x_zero_point,
-        w_zero_point,
-        auto_pad=auto_pad,
-        dilations=dilations,
-        group=group,
-        kernel_shape=kernel_shape,
-        pads=pads,
-        strides=strides,
-    )
+    products = ConvInteger(x, w, x_zero_point, w_zero_point, **attributes)
     sums = ops.cast(add_bias(products, bias), FLOAT32)
     factor = ops.reshape(x_scale, ()) * broadcastable(w_scale, sums.shape, 1) / ops.reshape(y_scale, ())
     return store(sums * factor, ops.reshape(y_zero_point, ()), y_zero_point.dtype)

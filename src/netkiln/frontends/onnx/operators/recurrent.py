@@ -9,7 +9,7 @@ from netkiln import ops
 from netkiln.base import dtypes
 from netkiln.base.errors import ModelError, UnsupportedError
 from netkiln.frontends.onnx.operators.choices import one_of
-from netkiln.frontends.onnx.registry import onnx_op
+from netkiln.frontends.onnx.registry import onnx_op, with_attributes_of
 from netkiln.ir import Shape, Value
 from netkiln.ops.activations import elu, hard_sigmoid, leaky_relu, softplus
 from netkiln.ops.dynamic import with_shape
@@ -49,23 +49,17 @@ def named_activations(names: Sequence[str], alphas: Sequence[float], betas: Sequ
     return [bind(name) for name in names]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class _Options:
     """The attributes that the three operators share."""
 
     activation_alpha: Sequence[float] = ()
     activation_beta: Sequence[float] = ()
-    activations: Sequence[str] = ()
+    activations: Sequence[str] | None = None
     clip: float | None = None
     direction: str = "forward"
     hidden_size: int | None = None
     layout: int = 0
-
-    @classmethod
-    def parse(cls, attributes: dict[str, Any]) -> "_Options":
-        if unknown := attributes.keys() - cls.__dataclass_fields__.keys():
-            raise UnsupportedError(f"the attribute '{min(unknown)}' is not supported")
-        return cls(**attributes)
 
 
 def _multiply_floats(x: Value, matrix: Value, name: str, direction: int) -> Value:
@@ -153,6 +147,7 @@ def _run(
 
 
 @onnx_op(since=7)
+@with_attributes_of(_Options)
 def RNN(
     x: Value,
     w: Value,
@@ -168,10 +163,11 @@ def RNN(
 
         return _Cell(own.input_bias + own.recurrent_bias, step)
 
-    return _run(make_cell, 1, ["Tanh"], (x, w, r, b, sequence_lens), [initial_h], _Options.parse(attributes))
+    return _run(make_cell, 1, ["Tanh"], (x, w, r, b, sequence_lens), [initial_h], _Options(**attributes))
 
 
 @onnx_op(since=7)
+@with_attributes_of(_Options)
 def GRU(
     x: Value,
     w: Value,
@@ -197,33 +193,18 @@ def GRU(
 
         return _Cell(own.input_bias if linear_before_reset else own.input_bias + own.recurrent_bias, step)
 
-    return _run(make_cell, 3, ["Sigmoid", "Tanh"], (x, w, r, b, sequence_lens), [initial_h], _Options.parse(attributes))
+    return _run(make_cell, 3, ["Sigmoid", "Tanh"], (x, w, r, b, sequence_lens), [initial_h], _Options(**attributes))
 
 
-@onnx_op(since=7)
-def LSTM(
-    x: Value,
-    w: Value,
-    r: Value,
-    b: Value | None = None,
-    sequence_lens: Value | None = None,
-    initial_h: Value | None = None,
-    initial_c: Value | None = None,
-    p: Value | None = None,
-    *,
-    input_forget: int = 0,
-    **attributes: Any,
-) -> tuple[Value, ...]:
-    return run_lstm((x, w, r, b, sequence_lens), [initial_h, initial_c], p, bool(input_forget), attributes)
-
-
+@with_attributes_of(_Options)
 def run_lstm(
     inputs: _Inputs,
     states: Sequence[Value | None],
     p: Value | None,
-    input_forget: bool,
-    attributes: dict[str, Any],
     multiply: Multiply = _multiply_floats,
+    *,
+    input_forget: int = 0,
+    **attributes: Any,
 ) -> tuple[Value, ...]:
     def make_cell(own: _Direction) -> _Cell:
         shape = (own.recurrences.shape[0], 3 * own.recurrences.shape[2])
@@ -236,8 +217,24 @@ def run_lstm(
         def step(projected: Value, hidden: Value, cell: Value) -> Sequence[Value]:
             to_input, to_output, to_forget, to_cell = split_gates(projected + own.project(hidden), 4)
             sums = LstmGates(to_input, to_forget, to_cell, to_output)
-            return lstm_cell(sums, cell, activations, peepholes=peepholes, coupled=input_forget)[:2]
+            return lstm_cell(sums, cell, activations, peepholes=peepholes, coupled=bool(input_forget))[:2]
 
         return _Cell(own.input_bias + own.recurrent_bias, step)
 
-    return _run(make_cell, 4, ["Sigmoid", "Tanh", "Tanh"], inputs, states, _Options.parse(attributes), multiply)
+    return _run(make_cell, 4, ["Sigmoid", "Tanh", "Tanh"], inputs, states, _Options(**attributes), multiply)
+
+
+@onnx_op(since=7)
+@with_attributes_of(run_lstm)
+def LSTM(
+    x: Value,
+    w: Value,
+    r: Value,
+    b: Value | None = None,
+    sequence_lens: Value | None = None,
+    initial_h: Value | None = None,
+    initial_c: Value | None = None,
+    p: Value | None = None,
+    **attributes: Any,
+) -> tuple[Value, ...]:
+    return run_lstm((x, w, r, b, sequence_lens), [initial_h, initial_c], p, **attributes)
