@@ -212,6 +212,10 @@ def normalize_axes(axes: SupportsIndex | Iterable[SupportsIndex] | None, rank: i
     return tuple(sorted({normalize_axis(axis, rank) for axis in (axes if isinstance(axes, Iterable) else [axes])}))
 
 
+def axes_from(axis: int, rank: int) -> Axes:
+    return tuple(range(normalize_axis(axis, rank), rank))
+
+
 def same_dtype(*types: TensorType) -> DType:
     if any(type.dtype != types[0].dtype for type in types):
         raise ModelError(f"the operands' types differ: {', '.join(type.dtype.name for type in types)}")

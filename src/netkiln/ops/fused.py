@@ -72,7 +72,7 @@ def deep_norm_gradient(
     return cast(of_sum * alpha, x.dtype), cast(of_sum, x.dtype), of_beta, of_gamma
 
 
-def rms_norm(x: Value, gamma: Value, epsilon: float) -> tuple[Value, Value]:
+def rms_norm(x: Value, gamma: Value, epsilon: float = 1e-6) -> tuple[Value, Value]:
     """The result, and the inverse of the root mean square."""
     rows = _Rows(x, gamma)
     normalized, inverse = rms_normalize_and_measure(rows.x, axes=rows.axes, epsilon=epsilon)
@@ -111,13 +111,13 @@ def _angles(x: Value, *tables: Value) -> list[Value]:
     ]
 
 
-def rotary_embedding(x: Value, cos: Value, sin: Value, interleaved: bool) -> Value:
+def rotary_embedding(x: Value, cos: Value, sin: Value, interleaved: bool = False) -> Value:
     wide = _wide(_even(x, -1))
     return cast(rotate(wide, *_angles(wide, cos, sin), interleaved=interleaved), x.dtype)
 
 
 def rotary_embedding_gradient(
-    gradient: Value, x: Value, cos: Value, sin: Value, interleaved: bool
+    gradient: Value, x: Value, cos: Value, sin: Value, interleaved: bool = False
 ) -> tuple[Value, Value, Value]:
     wide = _wide(_even(x, -1))
     gradient = _like(gradient, wide, "the gradient")
@@ -148,7 +148,7 @@ def swiglu_gradient(gradient: Value, x: Value, axis: int) -> Value:
     return concat([cast(of_gate, x.dtype), cast(of_value, x.dtype)], axis)
 
 
-def dynamic_quantize(x: Value, smoothing: Value | None, group_ends: Value | None) -> tuple[Value, Value]:
+def dynamic_quantize(x: Value, smoothing: Value | None = None, group_ends: Value | None = None) -> tuple[Value, Value]:
     """Each row of `x * smoothing` as int8, and its float32 scale, which is 0 for a row of zeros.
 
     With `group_ends`, the counts of rows up to the end of each group, `smoothing` has a row for each group.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import itertools
 from collections.abc import Iterable, Sequence
 from typing import SupportsIndex
 
@@ -280,6 +281,23 @@ def concat(parts: Sequence[Value], axis: int) -> Value:
         raise ModelError("there is nothing to join")
     axis = normalize_axis(axis, parts[0].rank)
     return parts[0] if len(parts) == 1 else CONCAT(*parts, axis=axis)
+
+
+def split(x: Value, lengths: Sequence[Size], axis: int) -> list[Value]:
+    starts = itertools.accumulate(lengths, initial=0)
+    return [narrow(x, axis, start, length) for start, length in zip(starts, lengths, strict=False)]
+
+
+def tile(x: Value, counts: Sequence[Size]) -> Value:
+    """Repeats the whole of each axis."""
+    for axis, count in enumerate(counts):
+        before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+        if count != 1 and size == 1:
+            x = broadcast_to(x, [*before, count, *after])
+        elif count != 1:
+            copies = broadcast_to(expand_dims(x, axis), [*before, count, size, *after])
+            x = reshape(copies, [*before, count * size, *after])
+    return x
 
 
 def stack(parts: Sequence[Value], axis: int) -> Value:

@@ -26,6 +26,12 @@ def identity_of(combine: Reducer, dtype: DType) -> float:
     return {"add": 0, "multiply": 1, "maximum": low, "minimum": high}[combine]
 
 
+def combiner(combine: Reducer, dtype: DType) -> Reducer:
+    """Bools add as `or` and multiply as `and`."""
+    on_bools: dict[Reducer, Reducer] = {"add": "maximum", "multiply": "minimum"}
+    return on_bools.get(combine, combine) if dtype == BOOL else combine
+
+
 def _check_reducer(combine: Reducer, dtype: DType) -> None:
     if dtype == BOOL and combine in ("add", "multiply"):
         raise ModelError(f"cannot {combine} bools")

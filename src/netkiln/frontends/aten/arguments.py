@@ -8,7 +8,7 @@ from netkiln.base.dtypes import INT64
 from netkiln.base.errors import ModelError
 from netkiln.frontends.aten.errors import Invalid, OutOfRange, SymbolicSize
 from netkiln.ir import Size, Value, dim
-from netkiln.ir.types import fill_message, format_shape
+from netkiln.ir.types import fill_message
 from netkiln.ops.core import Axes
 from netkiln.ops.dynamic import checked, read_sizes
 
@@ -42,14 +42,6 @@ def fixed(size: Size, role: str) -> int:
     if not isinstance(size, int):
         raise SymbolicSize(f"{role} must be known at compile time, but is {size}", size.symbols)
     return size
-
-
-def with_shape(x: Value, shape: Sequence[Size], role: str) -> Value:
-    """`x`, which must have `shape`."""
-    message = f"{role} has the shape {format_shape(x.shape)}, but must have {format_shape(shape)}"
-    require(x.rank == len(shape), message)
-    pairs = list(zip(x.shape, shape, strict=True))
-    return ops.reshape(checked(x, lambda needs: [needs.equal(a, b, message) for a, b in pairs]), shape)
 
 
 def provided(x: Value, holds: Value, message: str) -> Value:

@@ -16,6 +16,7 @@ aten_op("silu")(activations.silu)
 aten_op("mish")(activations.mish)
 aten_op("hardsigmoid")(activations.hard_sigmoid)
 aten_op("hardswish")(activations.hard_swish)
+aten_op("_prelu_kernel")(activations.leaky_relu)
 
 
 @aten_op("sigmoid_backward")
@@ -79,11 +80,6 @@ def rrelu_backward(
     gradient: Value, x: Value, noise: Value, low: float, high: float, training: bool, is_result: bool
 ) -> Value:
     return gradient * noise if training else leaky_relu_backward(gradient, x, (low + high) / 2, is_result)
-
-
-@aten_op("_prelu_kernel")
-def prelu(x: Value, slope: Value) -> Value:
-    return activations.leaky_relu(x, slope)
 
 
 @aten_op("_prelu_kernel_backward")

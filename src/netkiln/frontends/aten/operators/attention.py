@@ -5,12 +5,13 @@ from functools import partial
 
 from netkiln import ops
 from netkiln.base.dtypes import BOOL
-from netkiln.frontends.aten.arguments import require, with_shape
+from netkiln.frontends.aten.arguments import require
 from netkiln.frontends.aten.dtypes import computing
 from netkiln.frontends.aten.layers import linear
 from netkiln.frontends.aten.registry import aten_op
 from netkiln.ir import Value
 from netkiln.ops import attention
+from netkiln.ops.dynamic import with_shape
 from netkiln.ops.gradients import pull_back, softmax_gradient
 
 _PADDING_MASK = 1  # the kind of mask that is (batch, keys)

@@ -60,11 +60,7 @@ _register_promoting(lambda a, b: ops.absolute(a / _greatest_common_divisor(a, b)
 _register_logical(operator.and_, "logical_and")
 _register_logical(operator.or_, "logical_or")
 _register_logical(operator.xor, "logical_xor")
-
-
-@aten_op("bitwise_not", "prims::bitwise_not")
-def bitwise_not(x: Value) -> Value:
-    return ~x
+aten_op("bitwise_not", "prims::bitwise_not")(operator.invert)
 
 
 @aten_op("logical_not")

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from netkiln import ops
-from netkiln.frontends.aten.arguments import fixed, require, with_shape
+from netkiln.frontends.aten.arguments import fixed, require
 from netkiln.frontends.aten.layers import Sizes, batched, each_axis, only, sliding_window
 from netkiln.frontends.aten.registry import aten_op
 from netkiln.ir import Needs, Shape, Size, Value, dim
 from netkiln.ops.convolution import add_bias, conv_transpose, weight_gradient
+from netkiln.ops.dynamic import with_shape
 from netkiln.ops.linear import Window
 from netkiln.ops.pooling import add_patches, patches
 

@@ -3,11 +3,11 @@
 from netkiln import ops
 from netkiln.base import dtypes
 from netkiln.base.dtypes import FLOAT32, FLOAT64, INT32, INT64
-from netkiln.frontends.aten.arguments import at_least, axis_of, flat, floats_only, provided, require, with_shape
+from netkiln.frontends.aten.arguments import at_least, axis_of, flat, floats_only, provided, require
 from netkiln.frontends.aten.dtypes import Operand, Scalar, computing, result_type, tensor_of
 from netkiln.frontends.aten.registry import aten_op
 from netkiln.ir import Size, Value, dim
-from netkiln.ops.dynamic import read_sizes
+from netkiln.ops.dynamic import read_sizes, with_shape
 from netkiln.ops.indexing import along_axis
 from netkiln.ops.movement import pad_axis
 from netkiln.ops.numerics import is_finite

@@ -3,11 +3,12 @@
 import math
 
 from netkiln import ops
-from netkiln.frontends.aten.arguments import floats_only, require, same_type, with_shape
+from netkiln.frontends.aten.arguments import floats_only, require, same_type
 from netkiln.frontends.aten.operators.arithmetic import apply, raised
 from netkiln.frontends.aten.operators.reductions import norm_over
 from netkiln.frontends.aten.registry import aten_op
 from netkiln.ir import Size, Value
+from netkiln.ops.dynamic import with_shape
 from netkiln.ops.numerics import sign
 
 

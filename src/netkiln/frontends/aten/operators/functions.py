@@ -1,6 +1,7 @@
 """Elementary functions and rounding."""
 
 import math
+import operator
 from collections.abc import Callable
 
 from netkiln import ops
@@ -111,14 +112,8 @@ def frac(x: Value) -> Value:
     return x - truncate(x)
 
 
-@aten_op("abs", "prims::abs")
-def absolute(x: Value) -> Value:
-    return ops.absolute(x)
-
-
-@aten_op("neg", "prims::neg")
-def negative(x: Value) -> Value:
-    return -x
+aten_op("abs", "prims::abs")(ops.absolute)
+aten_op("neg", "prims::neg")(operator.neg)
 
 
 @aten_op("sign", "sgn")

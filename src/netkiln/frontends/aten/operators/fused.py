@@ -7,11 +7,12 @@ import torch
 from netkiln import ops
 from netkiln.base import dtypes
 from netkiln.frontends.aten import library  # noqa: F401
-from netkiln.frontends.aten.arguments import axis_of, floats_only, with_shape
+from netkiln.frontends.aten.arguments import axis_of, floats_only
 from netkiln.frontends.aten.dtypes import Scalar, from_torch, promote_all, tensor_of
 from netkiln.frontends.aten.registry import aten_op
 from netkiln.ir import Value
 from netkiln.ops import fused
+from netkiln.ops.dynamic import with_shape
 from netkiln.ops.ifmr import ifmr, search_factors
 
 Maybe = Value | None
@@ -42,29 +43,16 @@ def deep_norm_backward(
     return fused.deep_norm_gradient(gradient, x, gx, gamma, average, inverse, _factor(alpha, x))
 
 
-@aten_op("netkiln::rms_norm")
-def rms_norm(x: Value, gamma: Value, epsilon: float = 1e-6) -> Sequence[Value]:
-    return fused.rms_norm(x, gamma, epsilon)
-
-
 @aten_op("netkiln::add_rms_norm")
 def add_rms_norm(x1: Value, x2: Value, gamma: Value, epsilon: float = 1e-6) -> Sequence[Value]:
     return fused.add_rms_norm(_promoted(x1, x2), x2, gamma, epsilon)
 
 
+aten_op("netkiln::rms_norm")(fused.rms_norm)
 aten_op("netkiln::rms_norm_backward")(fused.rms_norm_gradient)
-
-
-@aten_op("netkiln::rotary_embedding")
-def rotary_embedding(x: Value, cos: Value, sin: Value, interleaved: bool = False) -> Value:
-    return fused.rotary_embedding(x, cos, sin, interleaved)
-
-
-@aten_op("netkiln::rotary_embedding_backward")
-def rotary_embedding_backward(
-    gradient: Value, x: Value, cos: Value, sin: Value, interleaved: bool = False
-) -> Sequence[Value]:
-    return fused.rotary_embedding_gradient(gradient, x, cos, sin, interleaved)
+aten_op("netkiln::rotary_embedding")(fused.rotary_embedding)
+aten_op("netkiln::rotary_embedding_backward")(fused.rotary_embedding_gradient)
+aten_op("netkiln::dynamic_quant")(fused.dynamic_quantize)
 
 
 @aten_op("netkiln::swiglu")
@@ -75,11 +63,6 @@ def swiglu(x: Value, axis: int = -1) -> Value:
 @aten_op("netkiln::swiglu_backward")
 def swiglu_backward(gradient: Value, x: Value, axis: int = -1) -> Value:
     return with_shape(fused.swiglu_gradient(gradient, x, axis_of(axis, x.rank)), x.shape, "the gradient")
-
-
-@aten_op("netkiln::dynamic_quant")
-def dynamic_quant(x: Value, smoothing: Maybe = None, group_ends: Maybe = None) -> Sequence[Value]:
-    return fused.dynamic_quantize(x, smoothing, group_ends)
 
 
 @aten_op("netkiln::quant_matmul")

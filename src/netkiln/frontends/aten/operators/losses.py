@@ -2,12 +2,13 @@
 
 from netkiln import ops
 from netkiln.base import dtypes
-from netkiln.frontends.aten.arguments import provided, require, with_shape
+from netkiln.frontends.aten.arguments import provided, require
 from netkiln.frontends.aten.dtypes import computing, result_type
 from netkiln.frontends.aten.registry import aten_op
 from netkiln.ir import Shape, Size, Value
 from netkiln.ir.types import checking_indices
 from netkiln.ops.activations import softplus
+from netkiln.ops.dynamic import with_shape
 from netkiln.ops.elementwise import LIBM
 from netkiln.ops.indexing import along_axis, positions
 from netkiln.ops.losses import Labels, negative_log_likelihoods, weigh_labels

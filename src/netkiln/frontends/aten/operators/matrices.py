@@ -7,13 +7,13 @@ import torch
 
 from netkiln import ops
 from netkiln.base.dtypes import FLOAT64, INT64, DType
-from netkiln.frontends.aten.arguments import at_least, axis_of, floats_only, require, same_type, with_shape
+from netkiln.frontends.aten.arguments import at_least, axis_of, floats_only, require, same_type
 from netkiln.frontends.aten.dtypes import computing, from_torch, promote_all
 from netkiln.frontends.aten.operators.arithmetic import apply, plus, scaled, times
 from netkiln.frontends.aten.registry import aten_op
 from netkiln.ir import Shape, Value, dim
 from netkiln.ops.core import with_size
-from netkiln.ops.dynamic import read_sizes
+from netkiln.ops.dynamic import read_sizes, with_shape
 from netkiln.ops.indexing import positions
 from netkiln.ops.numerics import is_finite
 

@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 
 from netkiln import ops
-from netkiln.frontends.aten.arguments import axis_of, fixed, require, with_shape
+from netkiln.frontends.aten.arguments import axis_of, fixed, require
 from netkiln.frontends.aten.dtypes import Scalar, computing, tensor_of
 from netkiln.frontends.aten.errors import Missing
 from netkiln.frontends.aten.layers import Sizes, only
 from netkiln.frontends.aten.registry import aten_op
 from netkiln.ir import Shape, Size, Value, dim
 from netkiln.ops.core import Axes
+from netkiln.ops.dynamic import with_shape
 from netkiln.ops.gradients import standardize_gradient, sum_to
 from netkiln.ops.nn import standardize
 from netkiln.ops.normalization import moments, split_groups

@@ -11,13 +11,13 @@ from netkiln.base.dtypes import INT64
 from netkiln.frontends.aten.arguments import at_least, at_least_1d, axis_of, flat, floats_only
 from netkiln.frontends.aten.dtypes import computing, tensor_of
 from netkiln.frontends.aten.operators.functions import log_add_exp
-from netkiln.frontends.aten.operators.reductions import combiner, not_empty, total_type
+from netkiln.frontends.aten.operators.reductions import not_empty, total_type
 from netkiln.frontends.aten.registry import aten_op
 from netkiln.ir import Size, Value, dim
 from netkiln.ops.core import with_size
 from netkiln.ops.indexing import along_axis, positions
 from netkiln.ops.movement import pad_axis
-from netkiln.ops.reduction import Reducer, arg_extreme
+from netkiln.ops.reduction import Reducer, arg_extreme, combiner
 
 
 def _at(x: Value, index: Value, axis: int) -> Value:

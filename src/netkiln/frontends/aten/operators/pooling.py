@@ -7,12 +7,13 @@ from typing import Any
 from netkiln import ops
 from netkiln.base.dtypes import INT64
 from netkiln.base.limits import MAX_SIZE
-from netkiln.frontends.aten.arguments import at_least, require, with_shape
+from netkiln.frontends.aten.arguments import at_least, require
 from netkiln.frontends.aten.dtypes import tensor_of
 from netkiln.frontends.aten.layers import Sizes, batched, each_axis, sliding_window
 from netkiln.frontends.aten.registry import aten_op
 from netkiln.ir import Size, Value, dim
 from netkiln.ops import adaptive, pooling
+from netkiln.ops.dynamic import with_shape
 from netkiln.ops.gradients import adjoint
 from netkiln.ops.indexing import along_axis, positions
 from netkiln.ops.linear import Window

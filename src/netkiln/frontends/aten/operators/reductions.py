@@ -19,7 +19,7 @@ from netkiln.frontends.aten.registry import aten_op
 from netkiln.ir import Value, dim
 from netkiln.ops.core import Axes
 from netkiln.ops.numerics import log_sum_exp
-from netkiln.ops.reduction import Reducer, arg_extreme
+from netkiln.ops.reduction import Reducer, arg_extreme, combiner
 
 Dims: TypeAlias = int | Sequence[int] | None
 
@@ -32,12 +32,6 @@ def _reduced(reduction: Callable[[Value, Axes], Value], x: Value, dims: Dims, ke
 
 def total_type(x: Value, dtype: torch.dtype | None) -> DType:
     return from_torch(dtype, x.dtype if dtypes.is_float(x.dtype) else INT64)
-
-
-def combiner(combine: Reducer, dtype: DType) -> Reducer:
-    """Bools add as `or` and multiply as `and`."""
-    on_bools: dict[Reducer, Reducer] = {"add": "maximum", "multiply": "minimum"}
-    return on_bools.get(combine, combine) if dtype == BOOL else combine
 
 
 @aten_op("sum")

@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from netkiln import ops
 from netkiln.base import dtypes
 from netkiln.base.dtypes import BOOL, INT64
-from netkiln.frontends.aten.arguments import at_least_1d, axis_of, flat, require, same_type, with_shape
+from netkiln.frontends.aten.arguments import at_least_1d, axis_of, flat, require, same_type
 from netkiln.frontends.aten.dtypes import Operand, Scalar, computing, stored, tensor_of
 from netkiln.frontends.aten.operators.arithmetic import floor_divide, scaled
 from netkiln.frontends.aten.operators.indexing import element_indices, from_front, selection, vector
-from netkiln.frontends.aten.operators.reductions import combiner
 from netkiln.frontends.aten.registry import aten_op
 from netkiln.ir import Value
 from netkiln.ops.core import with_size
-from netkiln.ops.reduction import Reducer, identity_of
+from netkiln.ops.dynamic import with_shape
+from netkiln.ops.reduction import Reducer, combiner, identity_of
 
 _REDUCERS: dict[str, Reducer] = {
     "add": "add",

@@ -4,12 +4,13 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from netkiln import ops
-from netkiln.frontends.aten.arguments import at_least, at_least_1d, axes_of, axis_of, flat, require, with_shape
+from netkiln.frontends.aten.arguments import at_least, at_least_1d, axes_of, axis_of, flat, require
 from netkiln.frontends.aten.dtypes import Weak, tensor_of
 from netkiln.frontends.aten.registry import aten_op
 from netkiln.ir import Size, Value, dim
-from netkiln.ops.core import with_size
+from netkiln.ops.dynamic import with_shape
 from netkiln.ops.indexing import positions, windows
+from netkiln.ops.movement import tile
 from netkiln.ops.numerics import floored_remainder
 
 _Lowering = TypeVar("_Lowering", bound=Callable[..., Any])
@@ -100,13 +101,7 @@ def unfold_backward(gradient: Value, shape: Sequence[Size], axis: int, size: Siz
 @aten_op("repeat")
 def repeat(x: Value, counts: Sequence[Size]) -> Value:
     require(len(counts) >= x.rank, "Number of dimensions of repeat dims can not be smaller than that of the tensor")
-    x = ops.expand_dims(x, list(range(len(counts) - x.rank)))
-    for axis, count in enumerate(counts):
-        if count != 1:
-            expanded = ops.expand_dims(x, axis)
-            copies = ops.broadcast_to(expanded, with_size(expanded.shape, axis, count))
-            x = ops.reshape(copies, with_size(x.shape, axis, x.shape[axis] * count))
-    return x
+    return tile(ops.expand_dims(x, range(len(counts) - x.rank)), counts)
 
 
 @aten_op("flip", "prims::rev")

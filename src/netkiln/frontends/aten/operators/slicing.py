@@ -4,17 +4,17 @@ import itertools
 from collections.abc import Sequence
 
 from netkiln import ops
-from netkiln.frontends.aten.arguments import at_least, axis_of, fixed, require, with_shape
+from netkiln.frontends.aten.arguments import at_least, axis_of, fixed, require
 from netkiln.frontends.aten.dtypes import converted, from_torch, promote_all
 from netkiln.frontends.aten.errors import OutOfRange
 from netkiln.frontends.aten.operators.shapes import view_op
 from netkiln.frontends.aten.registry import aten_op
 from netkiln.ir import Size, Value, dim
 from netkiln.ir.types import checking_indices
+from netkiln.ops import movement
 from netkiln.ops.core import with_size
-from netkiln.ops.dynamic import checked
+from netkiln.ops.dynamic import checked, with_shape
 from netkiln.ops.indexing import positions
-from netkiln.ops.movement import pad_axis, slice_axis
 
 
 def _axis(x: Value, axis: int) -> int:
@@ -30,7 +30,7 @@ def _from_front(index: Size, length: Size) -> Size:
 @view_op("slice")
 def slice_of(x: Value, axis: int = 0, start: Size | None = None, end: Size | None = None, step: Size = 1) -> Value:
     x = at_least(x, step, 1, "slice step must be positive")
-    return slice_axis(x, _axis(x, axis), start, end, step)
+    return movement.slice_axis(x, _axis(x, axis), start, end, step)
 
 
 @aten_op("slice_scatter")
@@ -46,9 +46,9 @@ def slice_scatter(
 
     def dilate(part: Value) -> Value:
         """Puts the elements in their places, with zeros between and around them."""
-        spaced = pad_axis(ops.expand_dims(part, axis + 1), axis + 1, 0, step - 1)
+        spaced = movement.pad_axis(ops.expand_dims(part, axis + 1), axis + 1, 0, step - 1)
         merged = ops.reshape(spaced, with_size(part.shape, axis, count * step))
-        return pad_axis(merged, axis, first, length - first - count * step)
+        return movement.pad_axis(merged, axis, first, length - first - count * step)
 
     return ops.where(dilate(ops.full(positions(source.shape, axis).shape, True, "bool")), dilate(source), x)
 
@@ -91,9 +91,9 @@ def narrow_copy(x: Value, axis: int, start: Size, length: Size) -> Value:
 
 @view_op("split_with_sizes", "unsafe_split_with_sizes")
 def split_with_sizes(x: Value, lengths: Sequence[Size], axis: int = 0) -> list[Value]:
-    axis, starts = _axis(x, axis), [0, *itertools.accumulate(lengths)]
-    x = checked(x, lambda needs: needs.equal(starts[-1], x.shape[axis], "the split sizes sum to {0}, not to {1}"))
-    return [ops.narrow(x, axis, start, length) for start, length in zip(starts, lengths, strict=False)]
+    axis = _axis(x, axis)
+    x = checked(x, lambda needs: needs.equal(sum(lengths), x.shape[axis], "the split sizes sum to {0}, not to {1}"))
+    return movement.split(x, lengths, axis)
 
 
 @aten_op("split.Tensor", "split_copy", "unsafe_split")
@@ -132,4 +132,4 @@ def block_diag(parts: Sequence[Value]) -> Value:
         return ops.full([1, 0], 0, from_torch(None))
     blocks = [ops.expand_dims(part, list(range(2 - part.rank))) for part in parts]
     ends = list(itertools.accumulate(block.shape[1] for block in blocks))
-    return cat([pad_axis(b, 1, end - b.shape[1], ends[-1] - end) for b, end in zip(blocks, ends, strict=True)])
+    return cat([movement.pad_axis(b, 1, end - b.shape[1], ends[-1] - end) for b, end in zip(blocks, ends, strict=True)])

@@ -8,7 +8,7 @@ from netkiln.frontends.onnx.operators.choices import choose
 from netkiln.frontends.onnx.registry import onnx_op
 from netkiln.ir import Value
 from netkiln.ops import activations
-from netkiln.ops.core import normalize_axis
+from netkiln.ops.core import axes_from, normalize_axis
 from netkiln.ops.indexing import positions
 from netkiln.ops.nn import widening
 from netkiln.ops.reduction import arg_extreme
@@ -16,14 +16,11 @@ from netkiln.ops.reduction import arg_extreme
 _FLOAT32_MAX = dtypes.finite_range(dtypes.FLOAT32)[1]
 
 
-@onnx_op()
-def Relu(x: Value) -> Value:
-    return ops.relu(x)
-
-
-@onnx_op()
-def Sigmoid(x: Value) -> Value:
-    return ops.sigmoid(x)
+onnx_op(name="Relu")(ops.relu)
+onnx_op(name="Sigmoid")(ops.sigmoid)
+onnx_op(name="Softplus")(activations.softplus)
+onnx_op(since=14, name="HardSwish")(activations.hard_swish)
+onnx_op(since=18, name="Mish")(activations.mish)
 
 
 @onnx_op(since=6)
@@ -79,25 +76,10 @@ def HardSigmoid(x: Value, *, alpha: float = 0.2, beta: float = 0.5) -> Value:
     return activations.hard_sigmoid(x, alpha, beta)
 
 
-@onnx_op(since=14)
-def HardSwish(x: Value) -> Value:
-    return activations.hard_swish(x)
-
-
 @onnx_op(since=24)
 @widening
 def Swish(x: Value, *, alpha: float = 1.0) -> Value:
     return x * ops.sigmoid(x if alpha == 1 else x * alpha)
-
-
-@onnx_op()
-def Softplus(x: Value) -> Value:
-    return activations.softplus(x)
-
-
-@onnx_op(since=18)
-def Mish(x: Value) -> Value:
-    return activations.mish(x)
 
 
 @onnx_op()
@@ -112,14 +94,10 @@ def Shrink(x: Value, *, bias: float = 0.0, lambd: float = 0.5) -> Value:
     return ops.cast(ops.where(wide < -lambd, wide + bias, ops.where(wide > lambd, wide - bias, 0)), x.dtype)
 
 
-def _axes_from(x: Value, axis: int) -> range:
-    """Before opset 13, the softmaxes took all the axes from `axis` on as one."""
-    return range(normalize_axis(axis, x.rank), x.rank)
-
-
 @onnx_op()
 def Softmax_1(x: Value, *, axis: int = 1) -> Value:
-    return ops.softmax(x, _axes_from(x, axis))
+    """Before opset 13, the softmaxes took all the axes from `axis` on as one."""
+    return ops.softmax(x, axes_from(axis, x.rank))
 
 
 @onnx_op(since=13)
@@ -129,7 +107,7 @@ def Softmax(x: Value, *, axis: int = -1) -> Value:
 
 @onnx_op()
 def LogSoftmax_1(x: Value, *, axis: int = 1) -> Value:
-    return ops.log_softmax(x, _axes_from(x, axis))
+    return ops.log_softmax(x, axes_from(axis, x.rank))
 
 
 @onnx_op(since=13)

@@ -15,6 +15,7 @@ from netkiln.ops.core import as_value, normalize_axis, with_size
 from netkiln.ops.dynamic import checked
 from netkiln.ops.indexing import Combine, along_axis, positions
 from netkiln.ops.numerics import floored_remainder
+from netkiln.ops.reduction import combiner
 
 _REDUCTIONS: dict[str, Combine] = {
     "none": "replace",
@@ -73,8 +74,8 @@ def GatherND(x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
 
 def _scatter(x: Value, indices: Sequence[Value], updates: Value, reduction: str) -> Value:
     combine = choose("reduction", reduction, _REDUCTIONS)
-    if x.dtype == dtypes.BOOL and combine in ("add", "multiply"):
-        combine = "maximum" if combine == "add" else "minimum"
+    if combine != "replace":
+        combine = combiner(combine, x.dtype)
     if reduction != "mean":
         return ops.scatter(x, indices, updates, combine)
     counts = ops.scatter(ops.full(x.shape, 1, INT64), indices, as_value(1, INT64), "add")

@@ -16,6 +16,7 @@ from netkiln.frontends.onnx.registry import MICROSOFT, onnx_op, with_attributes_
 from netkiln.ir import Size, Value, dim
 from netkiln.ops.attention import ALL_KEYS, CAUSAL, attention, join_heads, mask_as_bias, split_heads
 from netkiln.ops.dynamic import checked
+from netkiln.ops.movement import split
 
 
 def refuse(**features: object) -> None:
@@ -91,7 +92,7 @@ def _self_attention(
 def split_last(x: Value, sizes: Sequence[Size]) -> list[Value]:
     total = sum(sizes)
     x = checked(x, lambda needs: needs.equal(x.shape[-1], total, "queries, keys and values take {1} columns, not {0}"))
-    return [ops.narrow(x, -1, sum(sizes[:index]), size) for index, size in enumerate(sizes)]
+    return split(x, sizes, -1)
 
 
 @onnx_op(domain=MICROSOFT)

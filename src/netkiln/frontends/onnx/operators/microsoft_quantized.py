@@ -16,7 +16,7 @@ from netkiln.frontends.onnx.operators.sliding import Ints, is_explicit, sliding_
 from netkiln.frontends.onnx.registry import MICROSOFT, onnx_op, with_attributes_of
 from netkiln.ir import Size, Value, dim
 from netkiln.ops import pooling
-from netkiln.ops.core import normalize_axis
+from netkiln.ops.core import axes_from, normalize_axis
 from netkiln.ops.nn import widening
 from netkiln.ops.quantization import dequantize, quantize, quantize_dynamically, store
 
@@ -306,5 +306,5 @@ def QLinearSoftmax(
     if unknown := attributes.keys() - {"axis", "opset"}:
         raise UnsupportedError(f"the attribute '{min(unknown)}' is not supported")
     axis = normalize_axis(attributes.get("axis", -1), x.rank)
-    axes = [axis] if attributes["opset"] >= 13 else range(axis, x.rank)
+    axes = [axis] if attributes["opset"] >= 13 else axes_from(axis, x.rank)
     return _stored(ops.softmax(_real(x, x_scale, x_zero_point), axes), y_scale, y_zero_point, x)

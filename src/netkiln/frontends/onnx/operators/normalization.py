@@ -9,17 +9,13 @@ from netkiln.frontends.onnx.registry import MICROSOFT, onnx_op
 from netkiln.frontends.onnx.tensors import dtype_of
 from netkiln.ir import Value
 from netkiln.ops import normalization
-from netkiln.ops.core import Axes, normalize_axes, normalize_axis
+from netkiln.ops.core import axes_from, normalize_axes
 from netkiln.ops.nn import widening
 from netkiln.ops.pooling import absolute_power, root
 
 
 def _stashed(x: Value, stash_type: int) -> Value:
     return ops.cast(x, dtypes.FLOAT64) if dtype_of(stash_type) == dtypes.FLOAT64 else x
-
-
-def _axes_from(axis: int, x: Value) -> Axes:
-    return tuple(range(normalize_axis(axis, x.rank), x.rank))
 
 
 @onnx_op()
@@ -34,7 +30,7 @@ def LayerNormalization(
     outputs: Sequence[bool],
 ) -> tuple[Value, ...]:
     """Standard from opset 17. ONNX Runtime's optimiser writes it into older files, perhaps with a Cast folded in."""
-    axes, dtype = _axes_from(axis, x), scale.dtype
+    axes, dtype = axes_from(axis, x.rank), scale.dtype
     wide = _stashed(ops.cast(x, dtypes.arithmetic_dtype(x.dtype)), stash_type)
     scale, bias = ops.cast(scale, wide.dtype), None if bias is None else ops.cast(bias, wide.dtype)
     y = ops.cast(ops.broadcast_to(ops.layer_norm(wide, scale, bias, axes=axes, epsilon=epsilon), x.shape), dtype)
@@ -47,7 +43,7 @@ def LayerNormalization(
 
 @onnx_op(since=23)
 def RMSNormalization(x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1) -> Value:
-    y = normalization.rms_norm(_stashed(x, stash_type), scale, axes=_axes_from(axis, x), epsilon=epsilon)
+    y = normalization.rms_norm(_stashed(x, stash_type), scale, axes=axes_from(axis, x.rank), epsilon=epsilon)
     return ops.cast(ops.broadcast_to(y, x.shape), scale.dtype)
 
 
@@ -58,7 +54,7 @@ def SimplifiedLayerNormalization(
 ) -> tuple[Value, Value]:
     """ONNX Runtime's forerunner of RMSNormalization, which it put in the standard domain."""
     wide = ops.cast(x, dtypes.arithmetic_dtype(x.dtype))
-    inverse = ops.rsqrt(ops.mean(wide * wide, _axes_from(axis, x)) + epsilon)
+    inverse = ops.rsqrt(ops.mean(wide * wide, axes_from(axis, x.rank)) + epsilon)
     y = RMSNormalization(x, scale, axis=axis, epsilon=epsilon, stash_type=stash_type)
     return y, ops.cast(inverse, dtype_of(stash_type))
 
@@ -97,9 +93,7 @@ def BatchNormalization(
     return y, moving_average(average, current[0]), moving_average(variance, current[1]), *saved
 
 
-@onnx_op(since=6)
-def InstanceNormalization(x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5) -> Value:
-    return normalization.instance_norm(x, scale, bias, epsilon=epsilon)
+onnx_op(since=6, name="InstanceNormalization")(normalization.instance_norm)
 
 
 @onnx_op(since=18)

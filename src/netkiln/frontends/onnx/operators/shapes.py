@@ -11,6 +11,7 @@ from netkiln.frontends.onnx.registry import Item, onnx_op
 from netkiln.ir import Needs, Size, Value, dim
 from netkiln.ops.core import as_sizes, normalize_axes, sizes
 from netkiln.ops.dynamic import checked, known_entries
+from netkiln.ops.movement import tile
 
 
 @onnx_op()
@@ -109,14 +110,7 @@ def Tile(x: Value, repeats: Value) -> Value:
     counts = sizes_in(repeats, "the repeats")
     if len(counts) != x.rank:
         raise ModelError(f"{x.type} needs {x.rank} repeats, not {len(counts)}")
-    for axis, count in enumerate(counts):
-        before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
-        if count != 1 and size == 1:
-            x = ops.broadcast_to(x, [*before, count, *after])
-        elif count != 1:
-            copies = ops.broadcast_to(ops.expand_dims(x, axis), [*before, count, size, *after])
-            x = ops.reshape(copies, [*before, count * size, *after])
-    return x
+    return tile(x, counts)
 
 
 def _check_blocks(x: Value, blocksize: int) -> None:

@@ -9,10 +9,10 @@ from netkiln.frontends.deferred import known_ints, sizes_in
 from netkiln.frontends.onnx.operators.choices import choose
 from netkiln.frontends.onnx.registry import onnx_op
 from netkiln.ir import Operand, Size, Value, dim
+from netkiln.ops import movement
 from netkiln.ops.core import as_value, normalize_axes, normalize_axis
 from netkiln.ops.dynamic import as_one_symbol, checked
 from netkiln.ops.indexing import positions
-from netkiln.ops.movement import pad_axis, slice_axis
 from netkiln.ops.sampling import fold_into_axis
 
 
@@ -45,7 +45,7 @@ def _slice_one(x: Value, axis: int, start: Size, end: Size, step: Size) -> Value
     if not dim.is_nonnegative(step) and not dim.is_nonnegative(start + 1):
         # Unlike Python's, a backward slice that starts before the axis still takes the first element.
         start = dim.maximum(start, -x.shape[axis])
-    return slice_axis(x, axis, start, end, step)
+    return movement.slice_axis(x, axis, start, end, step)
 
 
 @onnx_op()
@@ -68,12 +68,7 @@ def split_into(x: Value, lengths: Sequence[Size], axis: int) -> list[Value]:
     axis = normalize_axis(axis, x.rank)
     total, size = sum(lengths), x.shape[axis]
     x = checked(x, lambda needs: needs.equal(total, size, "parts that add up to {0} cannot split an axis of {1}"))
-    parts = []
-    start: Size = 0
-    for length in lengths:
-        parts.append(ops.narrow(x, axis, start, length))
-        start += length
-    return parts
+    return movement.split(x, lengths, axis)
 
 
 @onnx_op(since=2)
@@ -158,7 +153,7 @@ def CenterCropPad(x: Value, shape: Value, *, axes: Sequence[int] | None = None) 
     for axis, size in zip(changed, sizes_in(shape, "the shape"), strict=True):
         growth = size - x.shape[axis]
         before = dim.maximum(growth, 0) // 2 - dim.maximum(-growth, 0) // 2
-        x = pad_axis(x, axis, before, growth - before)
+        x = movement.pad_axis(x, axis, before, growth - before)
     return x
 
 
