@@ -8,27 +8,14 @@ from netkiln.base import dtypes
 from netkiln.ir import Node, Op, Shape, Value, dim
 from netkiln.ir.graph import reachable
 from netkiln.ir.node import next_serial
-from netkiln.ops import elementwise
+from netkiln.ops import elementwise, movement
 from netkiln.ops.convolution import dilate
 from netkiln.ops.core import Axes, make_node
 from netkiln.ops.dynamic import CHECKED
 from netkiln.ops.elementwise import CAST, cast, where
 from netkiln.ops.indexing import GATHER, scatter
 from netkiln.ops.linear import MATMUL, POOL
-from netkiln.ops.movement import (
-    BROADCAST,
-    PAD,
-    RESHAPE,
-    SLICE,
-    TRANSPOSE,
-    broadcast_to,
-    full,
-    move_axis,
-    pad,
-    pad_axis,
-    reshape,
-    transpose,
-)
+from netkiln.ops.movement import broadcast_to, full, move_axis, pad, pad_axis, reshape, transpose
 from netkiln.ops.reduction import REDUCE, mean, mean_of, reduce_sum
 
 
@@ -122,14 +109,16 @@ _RULES: dict[Op, Callable[..., list[Value]]] = {
     where: lambda node, gradient, condition, a, b: [condition, *_chosen(condition, gradient)],
     CAST: lambda node, gradient, x: [cast(gradient, x.dtype)],
     CHECKED: lambda node, gradient, x: [gradient],
-    BROADCAST: lambda node, gradient, x: [gradient],
-    RESHAPE: lambda node, gradient, x: [reshape(gradient, x.shape)],
-    TRANSPOSE: lambda node, gradient, x: [transpose(gradient, map(node.attrs["order"].index, range(x.rank)))],
-    PAD: lambda node, gradient, x, fill: [pad(gradient, [(-before, -after) for before, after in node.attrs["pads"]])],
+    movement.BROADCAST: lambda node, gradient, x: [gradient],
+    movement.RESHAPE: lambda node, gradient, x: [reshape(gradient, x.shape)],
+    movement.TRANSPOSE: lambda node, gradient, x: [transpose(gradient, map(node.attrs["order"].index, range(x.rank)))],
+    movement.PAD: lambda node, gradient, x, fill: [
+        pad(gradient, [(-before, -after) for before, after in node.attrs["pads"]])
+    ],
     MATMUL: lambda node, gradient, a, b: [gradient @ move_axis(b, -1, -2), move_axis(a, -1, -2) @ gradient],
     mean_of: lambda node, gradient, x: _sum(node, gradient / dim.product(x.shape[a] for a in node.attrs["axes"]), x),
     REDUCE: _sum,
-    SLICE: _slice,
+    movement.SLICE: _slice,
     GATHER: _gather,
     POOL: _pool,
 }

@@ -12,18 +12,10 @@ import torch
 from netkiln import ops
 from netkiln.base.dtypes import BOOL, FLOAT64, INT64, DType
 from netkiln.base.limits import MAX_SIZE
+from netkiln.frontends.aten import expressions
 from netkiln.frontends.aten.dtypes import Weak, tensor_of
 from netkiln.frontends.aten.errors import Missing
-from netkiln.frontends.aten.expressions import (
-    ON_FLOATS,
-    ON_NUMBERS,
-    ON_RATIOS,
-    ON_SIZES,
-    Expression,
-    floor_divide,
-    is_whole,
-    kind_of,
-)
+from netkiln.frontends.aten.expressions import Expression, floor_divide, is_whole, kind_of
 from netkiln.ir import Size, Value, dim
 from netkiln.ops.core import as_array
 from netkiln.ops.dynamic import read_sizes
@@ -105,9 +97,9 @@ class Symbols:
         if expression.is_Integer or expression in (sympy.true, sympy.false):
             return int(expression if expression.is_Integer else bool(expression))
         large = sum(map(self._is_large, parts))
-        if kind in ON_SIZES and all(map(is_whole, parts)):
+        if kind in expressions.ON_SIZES and all(map(is_whole, parts)):
             is_faithful = kind in _MONOTONE or large <= (kind not in _DIVISIONS)
-            return ON_SIZES[kind](*map(self.size, parts)) if is_faithful else None
+            return expressions.ON_SIZES[kind](*map(self.size, parts)) if is_faithful else None
         if kind == "PowByNatural" and is_whole(parts[0]) and parts[1].is_Integer:
             return dim.product([self.size(parts[0])] * int(parts[1]))
         if large:
@@ -119,8 +111,8 @@ class Symbols:
             for branch, condition in reversed(parts):
                 chosen = dim.select(self.size(condition), self.size(branch), chosen)
             return chosen
-        ratio = self._ratio(parts[0]) if kind in ON_RATIOS else None
-        return ON_RATIOS[kind](*ratio) if ratio else None
+        ratio = self._ratio(parts[0]) if kind in expressions.ON_RATIOS else None
+        return expressions.ON_RATIOS[kind](*ratio) if ratio else None
 
     def _masked(self, bits: Expression, mask: Expression) -> Size | None:
         """Keeping or clearing the low bits is a remainder, so a size that is aligned stays known before the run."""
@@ -157,7 +149,7 @@ class Symbols:
         bits = list(map(self._bits, expression.args))
         if kind == "PowByNatural" and expression.args[1].is_Integer:
             return bits[0] * int(expression.args[1])
-        return sum(bits) if kind == "Mul" else max(bits) + (kind == "Add") if kind in ON_SIZES else beyond
+        return sum(bits) if kind == "Mul" else max(bits) + (kind == "Add") if kind in expressions.ON_SIZES else beyond
 
     def _value(self, expression: Expression, dtype: DType | None) -> Value:
         if expression.is_Number and dtype == FLOAT64:
@@ -182,8 +174,8 @@ class Symbols:
             for branch, condition in reversed(parts):
                 chosen = ops.where(self._value(condition, BOOL), self._value(branch, own), chosen)
             return chosen
-        function = ON_NUMBERS.get(kind) or ON_FLOATS.get(kind)
+        function = expressions.ON_NUMBERS.get(kind) or expressions.ON_FLOATS.get(kind)
         if function is None:
             raise Missing(f"netkiln cannot compute the symbolic number {expression}")
-        computing = INT64 if kind in ON_NUMBERS and all(map(is_whole, parts)) else FLOAT64
+        computing = INT64 if kind in expressions.ON_NUMBERS and all(map(is_whole, parts)) else FLOAT64
         return ops.cast(function(*(self._value(part, computing) for part in parts)), own)

@@ -4,17 +4,9 @@ from netkiln import ops
 from netkiln.base import dtypes
 from netkiln.base.errors import ModelError
 from netkiln.frontends.deferred import known_ints, known_size, sizes_in
+from netkiln.frontends.onnx.operators import sliding
 from netkiln.frontends.onnx.operators.choices import one_of
-from netkiln.frontends.onnx.operators.sliding import (
-    Ints,
-    explicit_window,
-    is_explicit,
-    keeps_size,
-    kernel_of,
-    sliding_window,
-    spatial_shape,
-    split_padding,
-)
+from netkiln.frontends.onnx.operators.sliding import Ints, explicit_window, kernel_of, sliding_window
 from netkiln.frontends.onnx.registry import onnx_op
 from netkiln.ir import Size, Value, dim
 from netkiln.ops.convolution import add_bias, conv_transpose
@@ -57,9 +49,9 @@ def ConvTranspose(
     pads: Ints = None,
     strides: Ints = None,
 ) -> Value:
-    spatial = spatial_shape(x)
+    spatial = sliding.spatial_shape(x)
     window = explicit_window(
-        kernel_of(weights, kernel_shape), strides, dilations, pads if is_explicit(auto_pad) else None
+        kernel_of(weights, kernel_shape), strides, dilations, pads if sliding.is_explicit(auto_pad) else None
     )
     extras = output_padding or [0] * len(spatial)
     if output_shape and len(output_shape) == x.rank:  # some exporters count the batch and the channels
@@ -71,9 +63,9 @@ def ConvTranspose(
     sizes: list[Size] = []
     for axis, size in enumerate(spatial):
         whole = (size - 1) * window.strides[axis] + window.spans[axis] + extras[axis]
-        if output_shape or keeps_size(auto_pad):
+        if output_shape or sliding.keeps_size(auto_pad):
             sizes.append(output_shape[axis] if output_shape else size * window.strides[axis])
-            crops.append(split_padding(dim.maximum(whole - sizes[axis], 0), auto_pad))
+            crops.append(sliding.split_padding(dim.maximum(whole - sizes[axis], 0), auto_pad))
         else:
             crops.append(window.pads[axis])
             sizes.append(whole - sum(window.pads[axis]))
