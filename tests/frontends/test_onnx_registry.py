@@ -3,8 +3,9 @@
 import pytest
 from onnx import defs, helper
 
+from netkiln.base.errors import UnsupportedError
 from netkiln.frontends.onnx.library import NEWEST_OPSET
-from netkiln.frontends.onnx.registry import CONVERTERS, find_converter
+from netkiln.frontends.onnx.registry import CONVERTERS, MICROSOFT, find_converter
 from scripts.operator_table import OLDEST_OPSET, PAGE, page
 
 # Later versions renamed this choice, and the converter takes both names.
@@ -25,11 +26,18 @@ def test_every_version_has_its_attributes_and_their_defaults(op_type):
         if not defs.has(op_type, opset) or (schema := defs.get_schema(op_type, opset)).deprecated:
             continue
         parameters = find_converter("", op_type, opset).signature.parameters
-        if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-            continue
         for name, attribute in schema.attributes.items():
             assert name in parameters, f"opset {opset}"
             if attribute.default_value.name and parameters[name].default is not None:
                 default = helper.get_attribute_value(attribute.default_value)
                 expected = default.decode() if isinstance(default, bytes) else pytest.approx(default)
                 assert parameters[name].default in (expected, RENAMED.get(str(expected))), f"'{name}' in opset {opset}"
+
+
+@pytest.mark.parametrize(
+    ("domain", "op_type"),
+    [("", "ConvInteger"), ("", "LSTM"), ("", "MaxPool"), (MICROSOFT, "NhwcMaxPool"), (MICROSOFT, "QLinearConv")],
+)
+def test_an_operator_that_passes_its_attributes_on_refuses_an_unknown_one(domain, op_type):
+    with pytest.raises(UnsupportedError, match="the attribute 'fast' is not supported"):
+        find_converter(domain, op_type, NEWEST_OPSET)([], {"fast": 1}, {})
