@@ -3,13 +3,13 @@
 from typing import NamedTuple
 
 from netkiln.base.dtypes import BOOL, INT64
-from netkiln.ir import Shape, Value
+from netkiln.ir import Shape, Value, dim
 from netkiln.ops.control import loop
 from netkiln.ops.core import constant
 from netkiln.ops.dynamic import flat_nonzero
 from netkiln.ops.elementwise import cast, equal, is_nan, remainder
 from netkiln.ops.indexing import gather, iota, scatter, take
-from netkiln.ops.movement import full, pad_axis, stack
+from netkiln.ops.movement import full, move_axis, pad_axis, reshape, stack
 from netkiln.ops.reduction import cumulative, reduce_max, top_indices
 
 
@@ -38,7 +38,7 @@ def inverted(order: Value) -> Value:
     return scatter(order, [order], iota(order.size))
 
 
-def row_order(rows: Value) -> Value:
+def _row_order(rows: Value) -> Value:
     """Sorts a matrix's rows like words: by stable sorts of its columns, the last one first."""
     count, width = rows.shape
     if width in (0, 1):
@@ -61,8 +61,11 @@ class Groups(NamedTuple):
         return scatter(full(self.firsts.shape, 0, INT64), [self.inverse], constant(1, INT64), "add")
 
 
-def group_rows(rows: Value, order: Value, nans_equal: bool) -> Groups:
-    """The runs of equal rows, when a matrix's rows are taken in `order`."""
+def group_slices(x: Value, axis: int, *, sort: bool, nans_equal: bool) -> Groups:
+    """The runs of equal slices along `axis`, when they are sorted or else as they come."""
+    slices = move_axis(x, axis, 0)
+    rows = reshape(slices, [slices.shape[0], dim.product(slices.shape[1:])])
+    order = _row_order(rows) if sort else iota(rows.shape[0])
     ordered = take(rows, order, 0)
     previous = pad_axis(ordered, 0, 1, -1)
     same = equal(ordered, previous)

@@ -11,7 +11,7 @@ from netkiln.ops.dynamic import read_sizes, with_shape
 from netkiln.ops.indexing import along_axis
 from netkiln.ops.movement import pad_axis
 from netkiln.ops.numerics import is_finite
-from netkiln.ops.selection import ascending, group_rows, row_order
+from netkiln.ops.selection import ascending, group_slices
 
 
 def _bisect(rows: Value, wanted: Value, right: bool) -> Value:
@@ -107,9 +107,7 @@ def _distinct(x: Value, axis: int | None, sort: bool) -> tuple[Value, Value, Val
     """The distinct elements or slices, the group of each old one, and the groups' sizes."""
     along = 0 if axis is None else axis_of(axis, x.rank)
     source = flat(x) if axis is None else x
-    slices = ops.move_axis(source, along, 0)
-    rows = ops.reshape(slices, [slices.shape[0], dim.product(slices.shape[1:])])
-    groups = group_rows(rows, row_order(rows) if sort else ops.iota(rows.shape[0]), nans_equal=False)
+    groups = group_slices(source, along, sort=sort, nans_equal=False)
     inverse = ops.reshape(groups.inverse, x.shape) if axis is None else groups.inverse
     return ops.take(source, groups.firsts, along), inverse, groups.counts
 

@@ -118,22 +118,22 @@ def _scaled_bessel(x: Value, order: int) -> Value:
     return ops.where(size > 20, copy_sign(far, x), near * x / 2) if order else ops.where(size > 20, far, near)
 
 
-def _bessel(order: int) -> Callable[[Value], Value]:
+def bessel(order: int) -> Callable[[Value], Value]:
     return lambda x: _scaled_bessel(x, order) * ops.exp(ops.absolute(x))
 
 
 _UNARY: dict[str, Callable[[Value], Value]] = {
     "digamma": _digamma,
     "erfinv": lambda x: _inverse_erf(x, 1 - ops.absolute(x)),
-    "i0": _bessel(0),
+    "i0": bessel(0),
     "special_entr": lambda x: ops.where(x < 0, -math.inf, ops.where(ops.equal(x, 0), 0, -x * ops.log(x))),
     "special_erfcx": _erfcx,
     "special_i0e": lambda x: _scaled_bessel(x, 0),
-    "special_i1": _bessel(1),
+    "special_i1": bessel(1),
     "special_i1e": lambda x: _scaled_bessel(x, 1),
     "special_log_ndtr": _log_ndtr,
-    "special_modified_bessel_i0": _bessel(0),
-    "special_modified_bessel_i1": _bessel(1),
+    "special_modified_bessel_i0": bessel(0),
+    "special_modified_bessel_i1": bessel(1),
     "special_ndtri": lambda p: _inverse_erf(2 * p - 1, 2 * ops.minimum(p, 1 - p)) * math.sqrt(2),
 }
 for _name, _function in _UNARY.items():

@@ -19,6 +19,7 @@ _FLOAT32_MAX = dtypes.finite_range(dtypes.FLOAT32)[1]
 onnx_op(name="Relu")(ops.relu)
 onnx_op(name="Sigmoid")(ops.sigmoid)
 onnx_op(name="Softplus")(activations.softplus)
+onnx_op(since=7, name="PRelu")(activations.leaky_relu)
 onnx_op(since=14, name="HardSwish")(activations.hard_swish)
 onnx_op(since=18, name="Mish")(activations.mish)
 
@@ -43,11 +44,6 @@ def Gelu(x: Value, *, approximate: str = "none") -> Value:
 @onnx_op()
 def LeakyRelu(x: Value, *, alpha: float = 0.01) -> Value:
     return activations.leaky_relu(x, alpha)
-
-
-@onnx_op(since=7)
-def PRelu(x: Value, slope: Value) -> Value:
-    return activations.leaky_relu(x, slope)
 
 
 @onnx_op(since=10)

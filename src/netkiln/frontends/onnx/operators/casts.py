@@ -16,8 +16,11 @@ from netkiln.ir import Value
 _POWER_OF_TWO = dtypes.as_dtype("float8_e8m0fnu")
 
 
-def cast_like_onnx(x: Value, dtype: DType, saturate: bool = True, round_mode: str = "up") -> Value:
+def _cast(x: Value, dtype: DType, saturate: bool, round_mode: str, opset: int) -> Value:
     """ONNX's Cast. With `saturate`, what lies beyond an 8-bit float's range becomes its largest value."""
+    if opset < 24 and dtype.name.endswith("fnuz") and dtypes.is_float(x.dtype):
+        wide = ops.cast(x, dtypes.arithmetic_dtype(x.dtype))
+        x = ops.where(ops.absolute(wide) < math.inf, wide, math.nan)  # infinities did not saturate to these types yet
     if dtype == x.dtype and dtype.name != "float8_e5m2":  # the one whose own infinities saturate
         return x
     if dtype == _POWER_OF_TWO:
@@ -47,21 +50,14 @@ def _to_power_of_two(x: Value, saturate: bool, round_mode: str) -> Value:
     return ops.bitcast(ops.cast(ops.where(is_valid, ops.clip(exponent, 0, 254), 255), UINT8), _POWER_OF_TWO)
 
 
-def _cast_in(opset: int, x: Value, dtype: DType, saturate: bool, round_mode: str) -> Value:
-    if opset < 24 and dtype.name.endswith("fnuz") and dtypes.is_float(x.dtype):
-        wide = ops.cast(x, dtypes.arithmetic_dtype(x.dtype))
-        x = ops.where(ops.absolute(wide) < math.inf, wide, math.nan)  # infinities did not saturate to these types yet
-    return cast_like_onnx(x, dtype, saturate, round_mode)
-
-
 @onnx_op(since=6)
 def Cast(x: Value, *, to: int, saturate: int = 1, round_mode: str = "up", opset: int) -> Value:
-    return _cast_in(opset, x, dtype_of(to), bool(saturate), round_mode)
+    return _cast(x, dtype_of(to), bool(saturate), round_mode, opset)
 
 
 @onnx_op(since=15)
 def CastLike(x: Value, like: Value, *, saturate: int = 1, round_mode: str = "up", opset: int) -> Value:
-    return _cast_in(opset, x, like.dtype, bool(saturate), round_mode)
+    return _cast(x, like.dtype, bool(saturate), round_mode, opset)
 
 
 @onnx_op(since=26)

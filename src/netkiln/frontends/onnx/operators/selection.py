@@ -5,10 +5,10 @@ from netkiln.base.dtypes import BOOL
 from netkiln.base.errors import ModelError
 from netkiln.frontends.deferred import sizes_in
 from netkiln.frontends.onnx.registry import onnx_op
-from netkiln.ir import Size, Value, dim
+from netkiln.ir import Size, Value
 from netkiln.ops.core import normalize_axis
 from netkiln.ops.indexing import along_axis
-from netkiln.ops.selection import Groups, ascending, group_rows, inverted, nonzero, row_order
+from netkiln.ops.selection import Groups, ascending, group_slices, inverted, nonzero
 
 
 def _top(x: Value, count: Size, axis: int, largest: bool) -> tuple[Value, Value]:
@@ -44,10 +44,7 @@ def Unique(x: Value, *, axis: int | None = None, sorted: int = 1) -> tuple[Value
     if axis is None:
         x = ops.reshape(x, [x.size])
     axis = normalize_axis(axis or 0, x.rank)
-    slices = ops.move_axis(x, axis, 0)
-    rows = ops.reshape(slices, [x.shape[axis], dim.product(slices.shape[1:])])
-
-    groups = group_rows(rows, row_order(rows), nans_equal=True)
+    groups = group_slices(x, axis, sort=True, nans_equal=True)
     if not sorted:
         by_appearance = ascending(groups.firsts)
         groups = Groups(ops.take(groups.firsts, by_appearance, 0), ops.take(inverted(by_appearance), groups.inverse, 0))

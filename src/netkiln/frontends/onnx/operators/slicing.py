@@ -13,6 +13,7 @@ from netkiln.ops import movement
 from netkiln.ops.core import as_value, normalize_axes, normalize_axis
 from netkiln.ops.dynamic import as_one_symbol, checked
 from netkiln.ops.indexing import positions
+from netkiln.ops.numerics import floored_remainder
 from netkiln.ops.sampling import fold_into_axis
 
 
@@ -92,17 +93,12 @@ def Split(
     return tuple(split_into(x, [*[chunk] * (num_outputs - 1), size - chunk * (num_outputs - 1)], axis))
 
 
-def _wrapped(index: Value, size: Size) -> Value:
-    rest = ops.remainder(index, size)
-    return ops.where(rest < 0, rest + size, rest)
-
-
 # For each mode but "constant", the element that a position outside an axis copies.
 _PAD_SOURCES: dict[str, Callable[[Value, Size], Value] | None] = {
     "constant": None,
     "edge": partial(fold_into_axis, beyond="border"),
     "reflect": partial(fold_into_axis, beyond="mirror_at_centre"),
-    "wrap": _wrapped,
+    "wrap": lambda index, size: floored_remainder(index, as_value(size, index.dtype)),
 }
 
 
