@@ -10,10 +10,10 @@ from fuzz.targets.kiln import MANIFEST
 from netkiln.base.errors import Error, InputError
 from netkiln.formats.kiln import Artifact
 from netkiln.remote.agent import serve_client
-from netkiln.remote.authentication import Seal, admit_client, prove_to_agent
+from netkiln.remote.authentication import admit_client, prove_to_agent
 from netkiln.remote.channel import Channel
 from netkiln.remote.detection import Processor, detect
-from netkiln.remote.protocol import BoardError, Frame, Kind, pack
+from netkiln.remote.protocol import BoardError, Frame, Kind, Seal, pack
 from netkiln.remote.runner import Runner
 from netkiln.remote.streams import HangUp, Stream
 

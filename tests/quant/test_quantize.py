@@ -80,7 +80,7 @@ def test_rows_of_very_different_sizes_are_scaled_as_the_model_runs(activation, m
     row_sizes = np.float32([[0], [100], *[[1]] * 30])
     samples = [{**sample, "sizes": row_sizes} for sample in samples_of((32, 64))]
     samples[0]["sizes"] = row_sizes * 5
-    calibration = calibrate(graph, samples)
+    calibration = nk.quantize(graph, samples).calibration
     (layer,) = calibration.layers.values()
     assert layer.activation.mode.startswith("dynamic")
     forced = replace(calibration, layers={"matmul": replace(layer, activation=replace(layer.activation, mode=mode))})
@@ -99,7 +99,7 @@ def test_a_loud_channel_does_not_drown_the_others():
 
 def test_bias_correction_removes_the_mean_error():
     graph = graph_of((ops.placeholder("x", [64, 64]) + 5) @ weights_from(0)(64, 16))
-    calibration, inputs = calibrate(graph, samples_of((64, 64))), next(samples_of((64, 64), seed=2))
+    calibration, inputs = nk.quantize(graph, samples_of((64, 64))).calibration, next(samples_of((64, 64), seed=2))
     without = replace(calibration, layers={"matmul": replace(calibration.layers["matmul"], bias_correction=())})
     corrected, plain = (
         np.abs((evaluate(apply(graph, each), inputs)["y0"] - evaluate(graph, inputs)["y0"]).mean(0)).mean()
@@ -162,13 +162,14 @@ def test_memory_does_not_grow_with_the_samples():
         finally:
             tracemalloc.stop()
 
-    calibrate(dense(), traced_samples(), method="minmax")
+    nk.quantize(dense(), traced_samples(), method="minmax")
     assert peaks[0] < 4e6  # the traced samples are 20 MB
 
 
 def test_progress_counts_the_samples():
     activities = []
-    assert calibrate(dense(), samples_of((2, 16), 3), on_progress=activities.append).samples == 3
+    trial = calibrate(dense(), samples_of((2, 16), 3), method="ifmr", on_progress=activities.append)
+    assert trial.calibration.samples == 3
     assert "Calibrating on sample 3" in activities
 
 

@@ -14,7 +14,7 @@ def histogram_of(*parts):
 
 def test_a_histogram_keeps_its_counts_as_it_grows():
     rng = np.random.default_rng(0)
-    parts = [rng.standard_normal(5000) * spread for spread in (1e-3, 1, 30)]
+    parts = [rng.standard_normal(5000) * deviation for deviation in (1e-3, 1, 30)]
     histogram = histogram_of(*parts)
     assert histogram.counts.sum() == 15000
     for share in (0.05, 0.3, 0.95):

@@ -8,14 +8,11 @@ from importlib import metadata
 from types import ModuleType, SimpleNamespace
 from unittest.mock import Mock
 
-import grpc
 import pytest
 import uvicorn
-from grpc._cython import cygrpc
 from uvicorn.protocols.http import httptools_impl
 
 import netkiln as nk
-from netkiln.serve import grpc as grpc_transport
 from netkiln.serve import http as http_transport
 from netkiln.serve.cluster.arguments import read_arguments
 from netkiln.serve.http.connection import Connection, GuardedConnection
@@ -46,24 +43,10 @@ def test_every_method_of_uvicorns_that_is_overridden_must_exist(monkeypatch, own
         importlib.reload(http_transport)
 
 
-@pytest.mark.parametrize(
-    ("dependency", "owner", "name"),
-    [
-        ("uvicorn", httptools_impl.RequestResponseCycle, "disconnected"),
-        ("grpcio", grpc.ServerCredentials, "_credentials"),
-    ],
-)
-def test_an_attribute_must_still_be_set_by_its_constructor(monkeypatch, dependency, owner, name):
-    monkeypatch.setattr(owner, "__init__", lambda self: None)
-    with refusal(dependency, name):
-        importlib.reload(http_transport if dependency == "uvicorn" else grpc_transport)
-
-
-@pytest.mark.parametrize("name", ["Server", "SendMessageOperation"])
-def test_the_names_of_grpcs_core_must_exist(monkeypatch, name):
-    monkeypatch.delattr(cygrpc, name)
-    with refusal("grpcio", name):
-        importlib.reload(grpc_transport)
+def test_an_attribute_must_still_be_set_by_its_constructor(monkeypatch):
+    monkeypatch.setattr(httptools_impl.RequestResponseCycle, "__init__", lambda self: None)
+    with refusal("uvicorn", "disconnected"):
+        importlib.reload(http_transport)
 
 
 @pytest.fixture

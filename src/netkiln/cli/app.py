@@ -5,21 +5,7 @@ from typing import Annotated
 
 import typer
 
-from netkiln.cli.options import (
-    Compiling,
-    GraphPath,
-    Html,
-    Json,
-    KilnOutput,
-    ModelPath,
-    Operators,
-    Pictures,
-    Precision,
-    Running,
-    Shapes,
-    Target,
-    with_groups,
-)
+from netkiln.cli import options
 from netkiln.cli.serving import serve
 
 app = typer.Typer(
@@ -33,7 +19,7 @@ app = typer.Typer(
 
 
 @app.command(epilog="Example: netkiln demo")
-def demo(as_json: Json = False) -> None:
+def demo(as_json: options.Json = False) -> None:
     """Compile a small digit classifier, and classify held-out digits."""
     from netkiln.cli.demo import run_demo
 
@@ -41,8 +27,10 @@ def demo(as_json: Json = False) -> None:
 
 
 @app.command(epilog="Example: netkiln compile model.onnx -o model.kiln --shape pixel_values=1x3x224x224")
-@with_groups
-def compile(model: GraphPath, output: KilnOutput, compiling: Compiling, target: Target = "host") -> None:
+@options.with_groups
+def compile(
+    model: options.GraphPath, output: options.KilnOutput, compiling: options.Compiling, target: options.Target = "host"
+) -> None:
     """Compile a model to a .kiln file."""
     from netkiln.cli.running import compile_model
     from netkiln.cli.sources import ModelFile
@@ -51,13 +39,13 @@ def compile(model: GraphPath, output: KilnOutput, compiling: Compiling, target: 
 
 
 @app.command(epilog="Example: netkiln run model.kiln --input x=x.npy mask=mask.npy -o outputs.npz")
-@with_groups
+@options.with_groups
 def run(
-    model: ModelPath,
-    compiling: Compiling,
-    running: Running,
+    model: options.ModelPath,
+    compiling: options.Compiling,
+    running: options.Running,
     output: Annotated[Path | None, typer.Option("--output", "-o", metavar="OUT.npz", help="Save the outputs.")] = None,
-    as_json: Json = False,
+    as_json: options.Json = False,
 ) -> None:
     """Run a model on pictures, or on arrays from .npz, .npy or parameter files."""
     from netkiln.cli.jobs import open_job
@@ -68,11 +56,11 @@ def run(
 
 
 @app.command(epilog="Example: netkiln inspect model.onnx --html model.html")
-@with_groups
+@options.with_groups
 def inspect(
-    model: ModelPath,
-    compiling: Compiling,
-    target: Target = "host",
+    model: options.ModelPath,
+    compiling: options.Compiling,
+    target: options.Target = "host",
     graph: Annotated[
         str | None,
         typer.Option(
@@ -80,8 +68,8 @@ def inspect(
             help="Print one stage instead: imported, optimised, lowered, fused, selected, planned or emitted.",
         ),
     ] = None,
-    html: Html = None,
-    as_json: Json = False,
+    html: options.Html = None,
+    as_json: options.Json = False,
 ) -> None:
     """Show a model's inputs, outputs, operators, fusions and memory."""
     from netkiln.cli.inspecting import inspect_model
@@ -91,8 +79,10 @@ def inspect(
 
 
 @app.command(epilog="Example: netkiln check model.onnx --input inputs.npz")
-@with_groups
-def check(model: GraphPath, compiling: Compiling, running: Running, as_json: Json = False) -> None:
+@options.with_groups
+def check(
+    model: options.GraphPath, compiling: options.Compiling, running: options.Running, as_json: options.Json = False
+) -> None:
     """Compare compiled code with the reference, and name the first node that differs."""
     from netkiln.cli.checking import check_model
     from netkiln.cli.jobs import open_job
@@ -103,16 +93,16 @@ def check(model: GraphPath, compiling: Compiling, running: Running, as_json: Jso
 
 
 @app.command(epilog="Example: netkiln bench model.onnx --shape input_ids=1x128 --profile")
-@with_groups
+@options.with_groups
 def bench(
-    model: ModelPath,
-    compiling: Compiling,
-    running: Running,
+    model: options.ModelPath,
+    compiling: options.Compiling,
+    running: options.Running,
     seconds: Annotated[float, typer.Option(min=0, help="How long to measure.")] = 2.0,
     profile: Annotated[bool, typer.Option("--profile", help="Also show time and GFLOP/s for each kernel.")] = False,
-    html: Html = None,
+    html: options.Html = None,
     trace: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write a timeline for Perfetto.")] = None,
-    as_json: Json = False,
+    as_json: options.Json = False,
 ) -> None:
     """Measure a model's latency."""
     from netkiln.cli.jobs import open_job
@@ -123,18 +113,18 @@ def bench(
 
 
 @app.command(epilog="Example: netkiln quantize resnet.onnx --samples photos -o resnet.kiln")
-@with_groups
+@options.with_groups
 def quantize(
-    model: GraphPath,
+    model: options.GraphPath,
     samples: Annotated[Path, typer.Option(metavar="DIR", help="Typical inputs: .npz files, .npy files or pictures.")],
-    output: KilnOutput,
-    pictures: Pictures,
+    output: options.KilnOutput,
+    pictures: options.Pictures,
     method: Annotated[str, typer.Option(metavar="ifmr|minmax|percentile", help="How ranges are chosen.")] = "ifmr",
-    target: Target = "host",
-    shape: Shapes = None,
-    precision: Precision = None,
-    operators: Operators = None,
-    as_json: Json = False,
+    target: options.Target = "host",
+    shape: options.Shapes = None,
+    precision: options.Precision = None,
+    operators: options.Operators = None,
+    as_json: options.Json = False,
 ) -> None:
     """Quantize a model to int8, report what that cost, and write OUT.kiln and OUT.calibration.json."""
     from netkiln.cli.parsing import parse_preprocessing
@@ -142,7 +132,7 @@ def quantize(
     from netkiln.cli.sources import ModelFile
 
     preprocessing = parse_preprocessing(*pictures)
-    file = ModelFile(model, Compiling(shape, precision=precision, operators=operators))
+    file = ModelFile(model, options.Compiling(shape, precision=precision, operators=operators))
     quantize_model(file, samples, preprocessing, output, method, target, as_json)
 
 
@@ -159,11 +149,11 @@ def agent(
 
 
 @app.command(epilog="Example: netkiln export model.onnx --target aarch64 -o deploy")
-@with_groups
+@options.with_groups
 def export(
-    model: ModelPath,
+    model: options.ModelPath,
     output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="The folder to write to.")],
-    compiling: Compiling,
+    compiling: options.Compiling,
     target: Annotated[
         str | None, typer.Option(help="The CPU to compile for, such as aarch64.  [default: host, or a .kiln's own]")
     ] = None,

@@ -3,9 +3,11 @@
 import json
 import math
 import sys
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
+
+from netkiln.base.spinner import spinner
 
 
 def printable(text: str) -> str:
@@ -53,14 +55,5 @@ def node_list(nodes: Sequence[str], most: int = 4) -> str:
     return ", ".join(nodes if len(nodes) <= most else [*nodes[: most - 1], f"and {len(nodes) - most + 1} more"])
 
 
-@contextmanager
-def progress(activity: str) -> Iterator[None]:
-    """A spinner on a terminal, and nothing in a pipe."""
-    if not sys.stderr.isatty():
-        yield
-        return
-    from rich.console import Console
-    from rich.text import Text
-
-    with Console(stderr=True).status(Text(printable(activity))):
-        yield
+def progress(activity: str) -> AbstractContextManager[object]:
+    return spinner(printable(activity))

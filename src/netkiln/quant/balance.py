@@ -10,7 +10,7 @@ import numpy as np
 
 from netkiln.base.dtypes import FLOAT32, Array
 from netkiln.formats.calibration import rounded
-from netkiln.quant import spread
+from netkiln.quant import dispersion
 from netkiln.quant.sites import Site
 from netkiln.quant.statistics import Moments
 
@@ -23,7 +23,7 @@ def choose_channel_scales(sites: Sequence[Site], by_sample: Sequence[Moments], *
     """Each recipe is made from the early samples and judged on all, so that one that fits its samples only loses."""
     # A sample that is far louder than the rest would have the channels balanced for it alone.
     powers = np.square([each.peaks.max() for each in by_sample], dtype=np.float64)
-    factors = spread.weights_under(spread.ceiling_of(powers), powers) ** 0.5
+    factors = dispersion.weights_under(dispersion.ceiling_of(powers), powers) ** 0.5
     moments = Moments(sites[0].input_channels)
     for position, (each, factor) in enumerate(zip(by_sample, factors, strict=True)):
         moments.absorb(each, factor)

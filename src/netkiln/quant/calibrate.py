@@ -46,36 +46,17 @@ class Trial:
     harm: float
 
 
-def calibrate(
-    graph: Graph,
-    samples: Samples,
-    *,
-    method: str = "ifmr",
-    names: Iterable[str] | None = None,
-    on_progress: OnProgress | None = None,
-) -> Calibration:
-    """A sample is a dict of inputs, or a label and such a dict; `names` labels the samples in order.
+def calibrate(graph: Graph, samples: Samples, *, method: str, on_progress: OnProgress) -> Trial:
+    """Tries plans, and gives the fastest that keeps the outputs near enough.
 
-    `on_progress` is told what is being done, in a few words.
+    A sample is a dict of inputs, or a label and such a dict. `on_progress` is told what is being done, in a few words.
     """
-    return best_trial(graph, samples, method=method, names=names, on_progress=on_progress).calibration
-
-
-def best_trial(
-    graph: Graph,
-    samples: Samples,
-    *,
-    method: str = "ifmr",
-    names: Iterable[str] | None = None,
-    on_progress: OnProgress | None = None,
-) -> Trial:
-    """The fastest plan that keeps the outputs near enough."""
     if not isinstance(method, str) or method not in METHODS:
         raise InputError(f"the method must be one of {', '.join(map(repr, METHODS))}, not {method!r}")
-    stream = labelled(samples, names)
+    stream = labelled(samples)
     if (first := next(stream, None)) is None:
         raise InputError("there are no samples. Calibration needs typical inputs of the model; about 100 is enough.")
-    calibrator = _Calibrator(graph, method, on_progress or (lambda activity: None))
+    calibrator = _Calibrator(graph, method, on_progress)
     calibrator.observe(itertools.chain([first], stream))
     calibrator.measure_noise()
     for layers in calibrator.plans():

@@ -9,7 +9,7 @@ import numpy as np
 from netkiln.base import dtypes
 from netkiln.base.dtypes import Array
 from netkiln.ir import Value
-from netkiln.quant import spread
+from netkiln.quant import dispersion
 from netkiln.quant.results import Kind, Result
 
 _ELEMENTS = 1 << 17  # that are kept of each result of each sample
@@ -82,11 +82,11 @@ def _noise(expected: Array, found: Array, *, is_robust: bool) -> float:
     counts = np.abs(expected) < _HUGE  # which a mask's minus infinity does not
     expected = np.where(counts, expected, 0)
     noise = np.square(np.where(counts, np.nan_to_num(found, nan=_HUGE).clip(-_HUGE, _HUGE), 0) - expected)
-    centre = spread.centre_of(expected, np.ones(expected.shape[1])) if is_robust else expected.mean(0)
+    centre = dispersion.centre_of(expected, np.ones(expected.shape[1])) if is_robust else expected.mean(0)
     variation = np.square(expected - centre)
     if is_robust:
         for axis in (1, 0):  # rows, then channels
             powers = variation.sum(axis, keepdims=True)
-            weights = spread.weights_under(spread.ceiling_of(powers), powers)
+            weights = dispersion.weights_under(dispersion.ceiling_of(powers), powers)
             variation, noise = variation * weights, noise * weights
-    return spread.noise_ratio(noise.sum(), variation.sum(), len(expected) * centre @ centre)
+    return dispersion.noise_ratio(noise.sum(), variation.sum(), len(expected) * centre @ centre)

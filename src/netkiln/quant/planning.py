@@ -10,7 +10,7 @@ import numpy as np
 from netkiln.base.dtypes import Array
 from netkiln.base.lazy import cached_property
 from netkiln.formats.calibration import Activation, Layer, Mode, rounded
-from netkiln.quant import spread
+from netkiln.quant import dispersion
 from netkiln.quant.sites import Site
 from netkiln.quant.statistics import Histogram, Moments, RowDraw
 from netkiln.quant.weights import quantize_rows, quantize_weights
@@ -66,7 +66,7 @@ class Source:
         """Measures each mode's noise, once the static range is set."""
         balanced, ordinary = rows / self.channel_scales, self._ordinary
         variation = np.square(rows - ordinary.centre)
-        weights = spread.weights_under(ordinary.ceiling, variation @ ordinary.gains)
+        weights = dispersion.weights_under(ordinary.ceiling, variation @ ordinary.gains)
         self.tried_rows += len(rows)
         self._tried_weight += weights.sum()
         self._variation += weights @ variation
@@ -103,11 +103,11 @@ class Source:
         rows, means = self._draw.rows, self.moments.means
         if not len(rows):
             return _Ordinary(means, gains, np.inf)
-        centre = spread.centre_of(rows, gains)
+        centre = dispersion.centre_of(rows, gains)
         powers = np.square(rows - centre) @ gains
         # The plain mean has seen every row, and not only the draw.
         is_dragged = np.square(means - centre) @ gains > _DRAGGED_MEAN * np.median(powers)
-        return _Ordinary(centre if is_dragged else means, gains, spread.ceiling_of(powers))
+        return _Ordinary(centre if is_dragged else means, gains, dispersion.ceiling_of(powers))
 
     @property
     def _is_balanced(self) -> bool:
@@ -140,16 +140,16 @@ def plan_table(site: Site) -> Layer:
     table = site.weights.reshape(site.weights.shape[1], -1)
     steps, scales = quantize_rows(table)
     draw = np.linspace(0, len(table) - 1, min(len(table), _TABLE_ROWS), dtype=int)
-    centre = spread.centre_of(table[draw], np.ones(table.shape[1])).astype(table.dtype)
+    centre = dispersion.centre_of(table[draw], np.ones(table.shape[1])).astype(table.dtype)
     variation, noise = (np.square(table - each).sum(1, dtype=np.float64) for each in (centre, steps * scales))
-    weights = spread.weights_under(spread.ceiling_of(variation), variation)
+    weights = dispersion.weights_under(dispersion.ceiling_of(variation), variation)
     error = _ratio(weights @ noise, weights @ variation, weights.sum() * centre @ centre)
     return Layer(site.fingerprint, error, _excess(error, _MOST_TABLE_ERROR))
 
 
 def _ratio(noise: Array | float, variation: Array | float, mean_power: Array | float) -> float:
     """Squares that overflowed count as the loss of everything."""
-    ratio = spread.noise_ratio(noise, variation, mean_power)
+    ratio = dispersion.noise_ratio(noise, variation, mean_power)
     return round(ratio, 5) if ratio < 1 else 1.0
 
 

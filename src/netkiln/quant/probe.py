@@ -20,14 +20,13 @@ class Sample(NamedTuple):
     inputs: Inputs
 
 
-def labelled(samples: Samples, names: Iterable[str] | None) -> Iterator[Sample]:
+def labelled(samples: Samples) -> Iterator[Sample]:
     if isinstance(samples, Mapping | str | bytes | np.ndarray) or not _is_iterable(samples):
         raise InputError(
             f"samples must be an iterable of input dicts, such as [{{'x': x}}], not {type(samples).__name__}"
         )
-    labels = iter(names or ())
     for position, sample in enumerate(samples):
-        label = next(labels, None)
+        label = None
         if isinstance(sample, tuple) and len(sample) == 2 and isinstance(sample[1], Mapping):
             label, sample = sample
         yield Sample(f"sample {position}" if label is None else f"sample '{label}'", sample)

@@ -1,17 +1,15 @@
 """`nk.quantize`."""
 
 import logging
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 from netkiln.api.compiling import make_request
 from netkiln.api.sources import ModelSource, Shapes, open_source
 from netkiln.base.files import PathLike
 from netkiln.base.lazy import cached_property
+from netkiln.base.spinner import spinner
 from netkiln.formats import calibration as calibration_file
 from netkiln.ir import Graph
-from netkiln.quant.calibrate import HARMS_THE_OUTPUTS, MOST_HARM, OnProgress, Trial, best_trial
+from netkiln.quant.calibrate import HARMS_THE_OUTPUTS, MOST_HARM, Trial, calibrate
 from netkiln.quant.probe import Samples
 from netkiln.quant.report import Report, make_report
 
@@ -34,8 +32,7 @@ class QuantizedGraph(Graph):
     @cached_property
     def report(self) -> Report:
         """Made on first use, because it compiles and times the float model."""
-        with _progress() as on_progress:
-            on_progress("Timing the int8 model against the float one")
+        with spinner("Timing the int8 model against the float one"):
             return make_report(self._float_graph, self._trial)
 
 
@@ -53,10 +50,9 @@ def quantize(
     activations' ranges: "ifmr", "minmax" or "percentile". `shapes` is as for `nk.compile`. `calibration` is where
     to write a file with which `netkiln compile` makes the same model for any target.
     """
-    with _progress() as on_progress:
-        on_progress("Reading the model")
+    with spinner("Reading the model") as on_progress:
         graph = open_source(model).graph(make_request(shapes))
-        trial = best_trial(graph, samples, method=method, on_progress=on_progress)
+        trial = calibrate(graph, samples, method=method, on_progress=on_progress)
     _warn_about(trial)
     if calibration is not None:
         calibration_file.write(trial.calibration, calibration)
@@ -72,15 +68,3 @@ def _warn_about(trial: Trial) -> None:
     elif all(reasons) and any(reason.startswith(HARMS_THE_OUTPUTS) for reason in reasons):
         message = "No layer was quantized, because each puts the outputs too far off the float model's."
         logging.getLogger("netkiln").warning(message)
-
-
-@contextmanager
-def _progress() -> Iterator[OnProgress]:
-    """A spinner on a terminal, and nothing in a pipe."""
-    if sys.stderr is None or not sys.stderr.isatty():
-        yield lambda activity: None
-        return
-    from rich.console import Console
-
-    with Console(stderr=True).status("") as status:
-        yield status.update

@@ -5,7 +5,7 @@ import os
 import secrets
 
 from netkiln.remote.channel import Channel
-from netkiln.remote.protocol import MAX_PAYLOAD, TAG_BYTES, BoardError, Frame, Kind, ProtocolError, pack
+from netkiln.remote.protocol import MAX_PAYLOAD, TAG_BYTES, BoardError, Kind, ProtocolError, Seal
 
 _NONCE_BYTES = 32
 
@@ -16,29 +16,6 @@ def token_from_environment() -> str:
 
 def _derive(token: str, purpose: str, nonces: bytes) -> bytes:
     return hmac.digest(os.fsencode(token), f"netkiln {purpose}\0".encode() + nonces, "sha256")
-
-
-class Seal:
-    """Each direction has a key and a count, so a frame is good only once, in its place, on its connection."""
-
-    def __init__(self, sending_key: bytes, receiving_key: bytes) -> None:
-        self._sending_key, self._receiving_key = sending_key, receiving_key
-        self._sent = self._received = 0
-
-    def add_tag(self, frame: Frame) -> Frame:
-        self._sent += 1
-        return Frame(frame.kind, frame.payload + _tag(self._sending_key, self._sent, frame))
-
-    def check_tag(self, frame: Frame) -> Frame:
-        self._received += 1
-        bare = Frame(frame.kind, frame.payload[:-TAG_BYTES])
-        if not hmac.compare_digest(frame.payload[-TAG_BYTES:], _tag(self._receiving_key, self._received, bare)):
-            raise ProtocolError("a frame was changed, inserted or repeated on its way")
-        return bare
-
-
-def _tag(key: bytes, number: int, frame: Frame) -> bytes:
-    return hmac.digest(key, pack(number, frame.kind) + frame.payload, "sha256")
 
 
 def admit_client(channel: Channel, token: str) -> None:

@@ -3,26 +3,12 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Protocol
 
-from netkiln.remote.protocol import (
-    MAX_DATA,
-    MAX_PAYLOAD,
-    BoardError,
-    Frame,
-    Kind,
-    ProtocolError,
-    foreign_text,
-    take_frame,
-)
+from netkiln.remote import protocol
+from netkiln.remote.protocol import BoardError, Frame, Kind, ProtocolError, Seal
 from netkiln.remote.streams import HangUp, Stream
 
 SILENCE_SECONDS = 30.0  # a runner at work gives signs of life far more often
-
-
-class Seal(Protocol):
-    def add_tag(self, frame: Frame) -> Frame: ...
-    def check_tag(self, frame: Frame) -> Frame: ...
 
 
 class Channel:
@@ -30,7 +16,7 @@ class Channel:
         """`seconds` is how long an answer may take."""
         self.stream, self.seconds = stream, seconds
         self.seal: Seal | None = None
-        self.max_payload = MAX_PAYLOAD
+        self.max_payload = protocol.MAX_PAYLOAD
         self._received = bytearray()
 
     @property
@@ -45,8 +31,8 @@ class Channel:
             raise
 
     def send_data(self, data: memoryview) -> None:
-        for start in range(0, len(data), MAX_DATA):
-            self.send(Kind.DATA, data[start : start + MAX_DATA].tobytes())
+        for start in range(0, len(data), protocol.MAX_DATA):
+            self.send(Kind.DATA, data[start : start + protocol.MAX_DATA].tobytes())
 
     def offer(self, kind: Kind, description: bytes, contents: memoryview) -> int:
         """Sends `contents` only if the other side lacks them, and gives the number of bytes sent."""
@@ -62,7 +48,7 @@ class Channel:
         while (frame := self.read_frame(deadline, self._silence)).kind == Kind.BUSY:
             pass
         if frame.kind == Kind.ERROR:
-            raise BoardError(foreign_text(frame.payload))
+            raise BoardError(protocol.foreign_text(frame.payload))
         if frame.kind not in expected:
             raise ProtocolError(f"a {frame.kind.name} frame came out of turn")
         return frame
@@ -81,7 +67,7 @@ class Channel:
         self.stream.write((self.seal.add_tag(frame) if self.seal else frame).encode(), silence)
 
     def read_frame(self, deadline: float, silence: float) -> Frame:
-        while (frame := take_frame(self._received, self.max_payload)) is None:
+        while (frame := protocol.take_frame(self._received, self.max_payload)) is None:
             self._received += self.stream.read(min(silence, deadline - time.monotonic()))
         return self.seal.check_tag(frame) if self.seal else frame
 

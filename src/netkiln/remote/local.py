@@ -17,7 +17,8 @@ from netkiln.remote.streams import ProcessStream
 class LocalTransport:
     def __init__(self, launcher: Sequence[str], processor: Processor | None = None) -> None:
         """Programs run as the last arguments of `launcher`, which may be empty."""
-        self._processor = processor or emulated_by(launcher) or _own_processor()
+        processor = processor or emulated_by(launcher)
+        self._processor = processor or detect(platform.system(), platform.machine(), system.cpuinfo())
         if launcher and not shutil.which(launcher[0]):
             advice = " Install it with 'sudo apt-get install qemu-user'." if "qemu" in launcher[0] else ""
             raise UnsupportedError(f"'{launcher[0]}' is not on the PATH.{advice}")
@@ -44,7 +45,3 @@ def under_qemu(name: str) -> LocalTransport:
     # Some versions emulate an old x86 unless told otherwise.
     launcher = [found, "-cpu", "max"] if target.architecture == "x86_64" else [found]
     return LocalTransport(launcher, Processor(target.architecture, target.name))
-
-
-def _own_processor() -> Processor:
-    return detect(platform.system(), platform.machine(), system.cpuinfo())

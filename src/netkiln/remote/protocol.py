@@ -4,6 +4,7 @@ A frame is "NK", the version (u8), its kind (u8), its payload's length (u32), th
 little-endian, and 64 bits wide in a payload. Bytes in bulk follow the frame that announces them, as `DATA` frames.
 """
 
+import hmac
 import struct
 from enum import IntEnum
 from typing import NamedTuple
@@ -86,6 +87,29 @@ def take_frame(buffer: bytearray, max_payload: int = MAX_PAYLOAD) -> Frame | Non
     frame = Frame(Kind(kind), bytes(buffer[_HEADER.size : end]))
     del buffer[:end]
     return frame
+
+
+class Seal:
+    """Each direction has a key and a count, so a frame is good only once, in its place, on its connection."""
+
+    def __init__(self, sending_key: bytes, receiving_key: bytes) -> None:
+        self._sending_key, self._receiving_key = sending_key, receiving_key
+        self._sent = self._received = 0
+
+    def add_tag(self, frame: Frame) -> Frame:
+        self._sent += 1
+        return Frame(frame.kind, frame.payload + _tag(self._sending_key, self._sent, frame))
+
+    def check_tag(self, frame: Frame) -> Frame:
+        self._received += 1
+        bare = Frame(frame.kind, frame.payload[:-TAG_BYTES])
+        if not hmac.compare_digest(frame.payload[-TAG_BYTES:], _tag(self._receiving_key, self._received, bare)):
+            raise ProtocolError("a frame was changed, inserted or repeated on its way")
+        return bare
+
+
+def _tag(key: bytes, number: int, frame: Frame) -> bytes:
+    return hmac.digest(key, pack(number, frame.kind) + frame.payload, "sha256")
 
 
 def foreign_text(data: bytes | bytearray) -> str:

@@ -16,11 +16,8 @@ DEFAULT_PORT = 9090
 
 class TcpTransport:
     def __init__(self, host: str, port: int, seconds: float) -> None:
-        self._address, self._seconds, self._token = (
-            (host, port),
-            min(seconds, SILENCE_SECONDS),
-            token_from_environment(),
-        )
+        self._address, self._seconds = (host, port), min(seconds, SILENCE_SECONDS)
+        self._token = token_from_environment()
         if not self._token:
             raise InputError("an agent needs its token. Set NETKILN_TOKEN to the one that it printed or was given.")
 

@@ -53,7 +53,3 @@ class Setup:
         """Checks the configuration and fills in its defaults, instance groups included."""
         self.signature = self.signature or complete(self.config)
         return self.signature
-
-    @property
-    def instance_count(self) -> int:
-        return sum(group.count for group in self.config.instance_group)

@@ -39,9 +39,10 @@ class Catalog:
             raise ServeError(f"Request for unknown model: '{name}' version {version} is not found", Status.NOT_FOUND)
         return versions[int(version)]
 
-    def versions(self, name: str) -> list[ServedModel]:
-        self.find(name)
-        return list(self.serving[name].values())
+    def versions(self, name: str, version: str = "") -> list[ServedModel]:
+        """That one, or else all."""
+        found = self.find(name, version)
+        return [found] if version else list(self.serving[name].values())
 
     def models(self) -> list[ServedModel]:
         return [model for name in sorted(self.serving) for model in self.serving[name].values()]

@@ -30,17 +30,16 @@ async def load(setup: Setup, threads: int | None) -> list[Instance]:
     finally:
         _tidy_soon(asyncio.get_running_loop())
     configure(setup, model)
-    return [_Runner(model) for _ in range(setup.instance_count)]
+    return [_Runner(model) for group in setup.config.instance_group for _ in range(group.count)]
 
 
 def _open(setup: Setup, threads: int | None) -> Model:
     config = setup.config
-    asked = (
-        config.parameters["intra_op_thread_count"].string_value if "intra_op_thread_count" in config.parameters else ""
-    )
     instances = sum(max(group.count, 1) for group in config.instance_group) or 1
     threads = threads or max(system.default_threads() // instances, 1)
-    threads = (int(asked) if asked.isdecimal() else 0) or threads
+    asked = config.parameters.get("intra_op_thread_count")
+    if asked and asked.string_value.isdecimal():
+        threads = int(asked.string_value) or threads
     if is_kiln(setup.file):
         return load_kiln(setup.file, threads=threads)
     from netkiln.api.compiling import compile  # a repository of compiled models starts without onnx

@@ -1,7 +1,5 @@
 """The back end for ensembles: each step runs as soon as its inputs have come."""
 
-from __future__ import annotations
-
 import time
 from collections import deque
 from collections.abc import Callable

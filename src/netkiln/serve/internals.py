@@ -1,6 +1,6 @@
-"""Checks that a dependency still has the undocumented names that the server uses.
+"""Checks that a dependency still has the undocumented names that the server overrides, sets or patches.
 
-Without this, an override or a patch of a name that has gone would do nothing, and nobody would know.
+If one had gone, that would do nothing, and nobody would know. A name that is only read or called fails by itself.
 """
 
 import pkgutil

@@ -1,10 +1,9 @@
 """What passes between the transports, the core and the back ends. It stays light, for models' processes."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import IntEnum
+from functools import cache
 from typing import TypeAlias
 
 import numpy as np
@@ -49,28 +48,21 @@ _NUMPY_NAMES = {
     "FP64": "float64",
     "BYTES": "object",
 }
-_DTYPES: dict[str, DType] = {}
-_DATATYPES: dict[DType, str] = {}
 
 
+@cache
 def dtype_of(datatype: str) -> DType:
-    try:
-        return _DTYPES[datatype]
-    except KeyError:
-        if datatype not in _NUMPY_NAMES:
-            raise ServeError(f"there is no datatype '{datatype}'; there are {', '.join(_NUMPY_NAMES)}") from None
-    dtype = np.dtype(object) if datatype == "BYTES" else dtypes.as_dtype(_NUMPY_NAMES[datatype])
-    return _DTYPES.setdefault(datatype, dtype)
+    if datatype not in _NUMPY_NAMES:
+        raise ServeError(f"there is no datatype '{datatype}'; there are {', '.join(_NUMPY_NAMES)}")
+    return np.dtype(object) if datatype == "BYTES" else dtypes.as_dtype(_NUMPY_NAMES[datatype])
 
 
+@cache
 def datatype_of(dtype: DType) -> str:
-    try:
-        return _DATATYPES[dtype]
-    except KeyError:
-        datatype = next((key for key, name in _NUMPY_NAMES.items() if name == dtype.name), None)
-    if datatype is None:
-        raise ServeError(f"the protocol has no datatype for {dtype}", Status.UNSUPPORTED)
-    return _DATATYPES.setdefault(dtype, datatype)
+    for datatype, name in _NUMPY_NAMES.items():
+        if name == dtype.name:
+            return datatype
+    raise ServeError(f"the protocol has no datatype for {dtype}", Status.UNSUPPORTED)
 
 
 @dataclass(slots=True)

@@ -47,7 +47,7 @@ class Metrics(Collector):
         failures = Metric("nv_inference_request_failure", "Requests that failed", "unknown")
         for labels, figures in models:
             for reason in _FAILURE_REASONS:
-                failures.add_sample(failures.name, {**labels, "reason": reason}, figures.failures.get(reason, 0))
+                failures.add_sample(failures.name, {**labels, "reason": reason}, figures.failures[reason])
         yield failures
         for family in self._core.custom_metrics.families.values():
             metric = Metric(family.name, family.description, "unknown" if family.kind == "counter" else family.kind)

@@ -1,7 +1,5 @@
 """A model's queue: priorities, time-outs, dynamic batching, and the choice of an instance."""
 
-from __future__ import annotations
-
 import asyncio
 import itertools
 import time

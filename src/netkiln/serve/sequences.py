@@ -1,7 +1,5 @@
 """Sequence batching: each sequence keeps one slot of one instance, and its requests run in order."""
 
-from __future__ import annotations
-
 import asyncio
 import itertools
 import time

@@ -1,5 +1,6 @@
 """What a model version has done, in the terms of Triton's statistics and metrics."""
 
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -24,8 +25,8 @@ class Statistics:
     fail: Duration = field(default_factory=Duration)
     queue: Duration = field(default_factory=Duration)
     compute: Duration = field(default_factory=Duration)
-    failures: dict[str, int] = field(default_factory=dict)  # by Triton's reasons: REJECTED, CANCELED, BACKEND, OTHER
-    batches: dict[int, Duration] = field(default_factory=dict)  # by batch size
+    failures: Counter[str] = field(default_factory=Counter)  # by Triton's reasons: REJECTED, CANCELED, BACKEND, OTHER
+    batches: dict[int, Duration] = field(default_factory=lambda: defaultdict(Duration))  # by batch size
     # Back ends that serve some requests out of the core's sight add those here, when the figures are read.
     collectors: list[Callable[["Statistics"], None]] = field(default_factory=list)
 
@@ -36,10 +37,8 @@ class Statistics:
 
     def add_failure(self, reason: str, ns: int, count: int = 1) -> None:
         self.fail.add(ns, count)
-        self.failures[reason] = self.failures.get(reason, 0) + count
+        self.failures[reason] += count
 
     def add_execution(self, batch_size: int, ns: int, count: int = 1) -> None:
         self.execution_count += count
-        if batch_size not in self.batches:
-            self.batches[batch_size] = Duration()
         self.batches[batch_size].add(ns, count)

@@ -1,18 +1,18 @@
 """One call, on gRPC's C core."""
 
 import asyncio
-import logging
 from collections.abc import Callable, Coroutine
 from functools import partial
 from time import monotonic
-from typing import Any
+from typing import Any, TypeAlias
 
 import grpc
 from grpc._cython import cygrpc
 
-from netkiln.base.errors import Error
 from netkiln.serve.grpc.errors import status_of
 from netkiln.serve.unread import UnreadReplies
+
+Answering: TypeAlias = Callable[["Call"], Coroutine[Any, Any, bytes | None]]
 
 _OK = grpc.StatusCode.OK
 
@@ -50,11 +50,9 @@ class Call:
             self._call.cancel(grpc.StatusCode.RESOURCE_EXHAUSTED.value[0], b"the client has left a reply unread")
 
     def fail(self, error: Exception) -> None:
-        if not isinstance(error, Error | MemoryError):
-            logging.getLogger("netkiln.serve").error("a call over gRPC met a fault in the server", exc_info=error)
         self.finish(None, *status_of(error))
 
-    def answer_with(self, answering: Callable[["Call"], Coroutine[Any, Any, bytes | None]]) -> None:
+    def answer_with(self, answering: Answering) -> None:
         """Runs it as a task, which may use `read` and `write`, and which is cancelled if the call is."""
 
         async def run() -> None:

@@ -2,9 +2,8 @@
 
 import grpc
 
-from netkiln.base.errors import Error
-from netkiln.serve.memory import describe_shortage
 from netkiln.serve.messages import ServeError, Status
+from netkiln.serve.protocol.errors import for_client
 
 _CODES = {
     Status.UNKNOWN: grpc.StatusCode.UNKNOWN,
@@ -28,12 +27,9 @@ class GrpcError(ServeError):
 
 
 def status_of(error: Exception) -> tuple[grpc.StatusCode, str]:
-    if isinstance(error, MemoryError):
-        return grpc.StatusCode.RESOURCE_EXHAUSTED, describe_shortage(error)
-    if not isinstance(error, Error):
-        return grpc.StatusCode.INTERNAL, f"a fault in the server, which its log describes: {type(error).__name__}"
-    code = _CODES[error.status] if isinstance(error, ServeError) else grpc.StatusCode.INVALID_ARGUMENT
-    details = str(error).encode(errors="replace")
+    told = for_client(error, "a call over gRPC")
+    code = grpc.StatusCode.RESOURCE_EXHAUSTED if isinstance(error, MemoryError) else _CODES[told.status]
+    details = told.message.encode(errors="replace")
     if len(details) > _MAX_DETAILS:
         details = details[: _MAX_DETAILS // 2] + b" ... " + details[-_MAX_DETAILS // 2 :]
     return error.code if isinstance(error, GrpcError) else code, details.decode(errors="ignore")

@@ -1,6 +1,6 @@
 """The service's methods, and what each does with the core."""
 
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -8,7 +8,7 @@ import grpc
 from tritonclient.grpc import service_pb2
 
 from netkiln.serve.core import Core
-from netkiln.serve.grpc.call import Call
+from netkiln.serve.grpc.call import Answering, Call
 from netkiln.serve.grpc.errors import GrpcError
 from netkiln.serve.grpc.intake import Intake
 from netkiln.serve.grpc.stream import Stream
@@ -52,9 +52,9 @@ class Service:
             "ServerReady": lambda _: _readiness(core.probe()),
             "ModelReady": lambda asked: _readiness(core.catalog.probe_model(asked.name, asked.version)),
             "ServerMetadata": lambda _: descriptions.server_metadata(),
-            "ModelMetadata": lambda asked: descriptions.model_metadata(core, asked.name, asked.version),
+            "ModelMetadata": lambda asked: descriptions.model_metadata(core.catalog, asked.name, asked.version),
             "ModelConfig": lambda asked: {"config": core.catalog.find(asked.name, asked.version).config},
-            "ModelStatistics": lambda asked: descriptions.model_statistics(core, asked.name, asked.version),
+            "ModelStatistics": lambda asked: descriptions.model_statistics(core.catalog, asked.name, asked.version),
             "RepositoryIndex": lambda asked: {"models": core.catalog.index(asked.ready)},
             "RepositoryModelLoad": self._load,
             "RepositoryModelUnload": self._unload,
@@ -62,7 +62,7 @@ class Service:
         for kind in ("System", "Cuda"):  # clients tidy up shared memory even when they use none
             methods[f"{kind}SharedMemoryStatus"] = methods[f"{kind}SharedMemoryUnregister"] = lambda _: {}
             methods[f"{kind}SharedMemoryRegister"] = _no_shared_memory
-        tasks = {_PREFIX + name: _unary(name, method) for name, method in methods.items()}
+        tasks: dict[str, Answering] = {_PREFIX + name: _unary(name, method) for name, method in methods.items()}
         tasks |= {_PREFIX + "ModelStreamInfer": self._stream, _HEALTH_CHECK: self._check_health}
         return {
             **{path: partial(Call.answer_with, answering=task) for path, task in tasks.items()},
@@ -96,14 +96,13 @@ class Service:
         except Exception as error:
             call.fail(error)
 
-    async def _stream(self, call: Call) -> bytes | None:
+    async def _stream(self, call: Call) -> None:
         stream = Stream(self._core, call)
         self._streams.add(stream)
         try:
             await stream.run()
         finally:
             self._streams.discard(stream)
-        return None
 
     async def _check_health(self, call: Call) -> bytes | None:
         await call.read()
@@ -119,9 +118,7 @@ class Service:
         return {}
 
 
-def _unary(
-    name: str, method: Callable[[Any], Fields | Awaitable[Fields]]
-) -> Callable[[Call], Coroutine[Any, Any, bytes | None]]:
+def _unary(name: str, method: Callable[[Any], Fields | Awaitable[Fields]]) -> Answering:
     described = _SERVICE.methods_by_name[name]
     request_type = getattr(service_pb2, described.input_type.name)
     response_type = getattr(service_pb2, described.output_type.name)

@@ -1,20 +1,16 @@
 """What a handler is given and what it replies."""
 
 import asyncio
-import logging
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
 import orjson
 
-from netkiln.base.errors import Error
 from netkiln.serve.http.compression import compress, preferred_encoding
 from netkiln.serve.http.errors import HttpError, code_of
-from netkiln.serve.memory import describe_shortage, require_memory
-from netkiln.serve.messages import ServeError
-
-log = logging.getLogger("netkiln.serve")
+from netkiln.serve.memory import require_memory
+from netkiln.serve.protocol.errors import for_client
 
 Headers: TypeAlias = Sequence[tuple[bytes, bytes]]
 JSON: Headers = ((b"content-type", b"application/json"),)
@@ -59,14 +55,6 @@ async def encoded_aside(reply: Reply, accept_encoding: bytes) -> Reply:
 
 
 def refusal(error: Exception) -> Reply:
-    if isinstance(error, ServeError):
-        code, message = code_of(error), error.message
-    elif isinstance(error, Error):
-        code, message = 400, str(error)
-    elif isinstance(error, MemoryError):
-        code, message = 500, describe_shortage(error)
-    else:
-        log.error("a request over HTTP met a fault in the server", exc_info=error)
-        code, message = 500, f"a fault in the server, which its log describes: {type(error).__name__}"
-    body = orjson.dumps({"error": message.encode(errors="replace").decode() or "the request failed"})
-    return Reply(body, [*JSON, *(error.headers if isinstance(error, HttpError) else ())], code)
+    told = for_client(error, "a request over HTTP")
+    body = orjson.dumps({"error": told.message.encode(errors="replace").decode() or "the request failed"})
+    return Reply(body, [*JSON, *(error.headers if isinstance(error, HttpError) else ())], code_of(told))

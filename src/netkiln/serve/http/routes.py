@@ -73,13 +73,13 @@ class Routes:
         return _json(descriptions.server_metadata())
 
     async def _model_metadata(self, call: Call, name: str, version: str) -> Reply:
-        return _json(descriptions.model_metadata(self._core, name, version))
+        return _json(descriptions.model_metadata(self._core.catalog, name, version))
 
     async def _config(self, call: Call, name: str, version: str) -> Reply:
         return _json(as_json(self._core.catalog.find(name, version).config))
 
     async def _statistics(self, call: Call, name: str = "", version: str = "") -> Reply:
-        return _json(descriptions.model_statistics(self._core, name, version))
+        return _json(descriptions.model_statistics(self._core.catalog, name, version))
 
     async def _index(self, call: Call) -> Reply:
         return _json(self._core.catalog.index(as_flag("ready", _optional_json(call).get("ready", False))))

@@ -1,16 +1,13 @@
 """Metadata and statistics, as dictionaries whose keys are both the JSON's and the protobuf messages'."""
 
-from __future__ import annotations
-
+from dataclasses import asdict
 from importlib.metadata import version as package_version
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from netkiln.serve.catalog import Catalog
 from netkiln.serve.messages import datatype_of
 from netkiln.serve.signature import Port
 from netkiln.serve.statistics import Duration
-
-if TYPE_CHECKING:
-    from netkiln.serve.core import Core
 
 EXTENSIONS = [
     "classification",
@@ -29,27 +26,21 @@ def server_metadata() -> dict[str, Any]:
     return {"name": "netkiln", "version": package_version("netkiln"), "extensions": EXTENSIONS}
 
 
-def model_metadata(core: Core, name: str, version: str) -> dict[str, Any]:
-    model = core.catalog.find(name, version)
-    versions = [model] if version else core.catalog.versions(name)
+def model_metadata(catalog: Catalog, name: str, version: str) -> dict[str, Any]:
+    model = catalog.find(name, version)
     return {
         "name": model.name,
-        "versions": [str(number) for number in sorted(each.version for each in versions)],
+        "versions": [str(number) for number in sorted(each.version for each in catalog.versions(name, version))],
         "platform": model.platform,
         "inputs": _tensors(model.signature.inputs),
         "outputs": _tensors(model.signature.outputs),
     }
 
 
-def model_statistics(core: Core, name: str, version: str) -> dict[str, Any]:
+def model_statistics(catalog: Catalog, name: str, version: str) -> dict[str, Any]:
     """Without a name, of every model. Without a version, of every version."""
-    if name:
-        found = core.catalog.find(name, version)
-        models = [found] if version else core.catalog.versions(name)
-    else:
-        models = core.catalog.models()
     entries = []
-    for model in models:
+    for model in catalog.versions(name, version) if name else catalog.models():
         figures = model.statistics.current()
         entries.append(
             {
@@ -59,12 +50,12 @@ def model_statistics(core: Core, name: str, version: str) -> dict[str, Any]:
                 "inference_count": figures.inference_count,
                 "execution_count": figures.execution_count,
                 "inference_stats": {
-                    "success": _duration(figures.success),
-                    "fail": _duration(figures.fail),
-                    "queue": _duration(figures.queue),
+                    "success": asdict(figures.success),
+                    "fail": asdict(figures.fail),
+                    "queue": asdict(figures.queue),
                     **_computing(figures.compute),
-                    "cache_hit": _duration(Duration()),
-                    "cache_miss": _duration(Duration()),
+                    "cache_hit": asdict(Duration()),
+                    "cache_miss": asdict(Duration()),
                 },
                 "response_stats": {},
                 "batch_stats": [
@@ -82,11 +73,7 @@ def _tensors(ports: dict[str, Port]) -> list[dict[str, Any]]:
     ]
 
 
-def _duration(duration: Duration) -> dict[str, int]:
-    return {"count": duration.count, "ns": duration.ns}
-
-
 def _computing(duration: Duration) -> dict[str, dict[str, int]]:
     # Triton times the copies to and from a device. There are none here.
     copying = {"count": duration.count, "ns": 0}
-    return {"compute_input": copying, "compute_infer": _duration(duration), "compute_output": copying}
+    return {"compute_input": copying, "compute_infer": asdict(duration), "compute_output": copying}
