@@ -34,8 +34,8 @@ They are rounded at a Cast to float16, at the model's outputs, around QuantizeLi
 ## Sizes that share a name
 
 Axes of the inputs that share a name must be equal where the graph matches or broadcasts them, and then a 1 against
-another size is an error too. Otherwise they may differ, and `model.inputs` numbers the later ones: `sequence`,
-`sequence_2`. A name that you give in `shapes=` always stands for one size.
+another size is an error too. Otherwise they may differ. A name that you give in `shapes=` always stands for one size,
+and so does each name in an [exported](export.md) C library: name them apart with `--shape` there.
 
 ## ONNX Runtime's operators
 
