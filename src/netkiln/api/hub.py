@@ -1,10 +1,12 @@
-"""Models on the Hugging Face Hub, named as `hf://owner/repo[@revision]/file.onnx`."""
+"""Models on the Hugging Face Hub: `hf://owner/repo[@revision]/file.onnx`, or without a file for a checkpoint."""
 
 import os
 import posixpath
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from netkiln.base.errors import FileError, InputError
 from netkiln.base.extras import missing_extra
@@ -14,7 +16,10 @@ from netkiln.formats import kiln
 if TYPE_CHECKING:
     from huggingface_hub import HfUri
 
-_FORM = "hf://owner/repo/file.onnx or hf://owner/repo@revision/file.onnx"
+_FORM = "hf://owner/repo/file.onnx or hf://owner/repo@revision/file.onnx, or hf://owner/repo for a checkpoint"
+# Of a checkpoint. Neither code nor pickled weights are fetched, nor the copies for other engines.
+_WANTED = ("*.json", "*.jinja", "*.txt", "*.model", "model*.safetensors", "[0-9]*_*/model.safetensors")
+_UNWANTED = ("onnx/*", "openvino/*", "coreml/*", "original/*", "runs/*", "checkpoint-*")
 
 
 def hub_address(path: PathLike) -> str | None:
@@ -30,6 +35,8 @@ def local_file(path: PathLike) -> PathLike:
     if (address := hub_address(path)) is None:
         return path
     model = _parse(address)
+    if not model.path_in_repo:
+        return _checkpoint(model)
     file, name = _download(model), PurePosixPath(model.path_in_repo)
     if name.suffix in (".kiln", ".pt2"):
         return file
@@ -53,16 +60,33 @@ def _parse(address: str) -> "HfUri":
         parsed = parse_hf_uri(address)
     except ValueError as error:
         raise InputError(f"{error}\nA model on the Hub is {_FORM}.") from None
-    if parsed.type == "bucket" or not parsed.path_in_repo:
+    if parsed.type == "bucket" or (parsed.type != "model" and not parsed.path_in_repo):
         raise InputError(f"'{address}' names no file in a repository. Write {_FORM}.")
     return parsed
 
 
+def _checkpoint(repository: "HfUri") -> Path:
+    from huggingface_hub import snapshot_download
+
+    with _explaining(repository):
+        patterns: dict[str, Any] = {"allow_patterns": list(_WANTED), "ignore_patterns": list(_UNWANTED)}
+        return Path(snapshot_download(repository.id, revision=repository.revision, **patterns))
+
+
 def _download(file: "HfUri") -> Path:
-    from huggingface_hub import constants, errors, hf_hub_download
+    from huggingface_hub import hf_hub_download
+
+    with _explaining(file):
+        return Path(hf_hub_download(file.id, file.path_in_repo, repo_type=file.type, revision=file.revision))
+
+
+@contextmanager
+def _explaining(file: "HfUri") -> Iterator[None]:
+    from huggingface_hub import constants, errors
 
     try:
-        return Path(hf_hub_download(file.id, file.path_in_repo, repo_type=file.type, revision=file.revision))
+        yield
+        return
     except errors.GatedRepoError:
         reason = "the repository is gated. Ask for access on its page, and log in with 'hf auth login' or HF_TOKEN."
     except errors.RepositoryNotFoundError:
@@ -76,7 +100,8 @@ def _download(file: "HfUri") -> Path:
         reason = f"it is not in the cache, and {cause}"
     except Exception as error:  # the client's transports share no base class
         reason = _summary(error)
-    raise FileError(f"cannot fetch '{file.path_in_repo}' from {file.id} on the Hub: {reason}")
+    what = f"'{file.path_in_repo}' from {file.id} on" if file.path_in_repo else f"{file.id} from"
+    raise FileError(f"cannot fetch {what} the Hub: {reason}")
 
 
 def _summary(error: Exception) -> str:

@@ -1,7 +1,7 @@
 """A model that is ready to run."""
 
 import operator
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 from netkiln.api.hub import local_file
@@ -14,6 +14,7 @@ from netkiln.base.limits import MAX_THREADS
 from netkiln.formats import kiln
 from netkiln.formats.kiln import Artifact, TensorInfo
 from netkiln.runtime.executable import Executable
+from netkiln.runtime.session import Callee, Session, step_sessions
 
 
 class Model:
@@ -32,12 +33,23 @@ class Model:
         """The outputs by name, in the graph's order. The arrays are the caller's to keep."""
         raise NotImplementedError
 
+    def session(self) -> Session:
+        """Keeps the model's state from one run to the next. `run` on the model itself starts afresh each time."""
+        return Session(self._callee())
+
+    def step(self, sessions: Sequence[Session], inputs: Sequence[Mapping[str, Any]]) -> list[dict[str, Array]]:
+        """Runs each session on its own inputs. A decoder takes them all in one call, and reads its weights once."""
+        return step_sessions(self._callee(), sessions, inputs)
+
     def save(self, path: PathLike) -> None:
         """Writes a `.kiln` file. If that fails, a file that was there stays whole."""
         raise NotImplementedError
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a model holds native code and cannot be pickled or copied; use model.save and nk.load")
+
+    def _callee(self) -> Callee:
+        raise NotImplementedError
 
     def _compiled_for(self, inputs: Mapping[str, Any]) -> "CompiledModel":
         raise NotImplementedError
@@ -51,11 +63,11 @@ class ArtifactModel(Model):
 
     @property
     def inputs(self) -> tuple[TensorInfo, ...]:
-        return self.artifact.manifest.inputs
+        return self.artifact.manifest.user_inputs
 
     @property
     def outputs(self) -> tuple[TensorInfo, ...]:
-        return self.artifact.manifest.outputs
+        return self.artifact.manifest.user_outputs
 
     def save(self, path: PathLike) -> None:
         kiln.write(self.artifact, path)
@@ -69,6 +81,9 @@ class CompiledModel(ArtifactModel):
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
         return self.executable.run(inputs)
+
+    def _callee(self) -> Callee:
+        return self.executable
 
     def _compiled_for(self, inputs: Mapping[str, Any]) -> "CompiledModel":
         return self

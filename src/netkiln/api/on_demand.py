@@ -6,7 +6,7 @@ import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NoReturn
 
 from netkiln.api.model import CompiledModel, Model
 from netkiln.api.sources import OnnxSource, Request, Shapes
@@ -59,6 +59,9 @@ class OnDemandModel(Model):
 
     def save(self, path: PathLike) -> None:
         raise UnsupportedError(f"this model compiles as it runs, so it cannot be saved: {self._reason}")
+
+    def _callee(self) -> NoReturn:
+        raise UnsupportedError(f"this model compiles as it runs, so it has no sessions: {self._reason}")
 
     def request_for(self, arrays: Mapping[str, Array]) -> Request:
         """What to compile for these inputs, as far as the runs so far have shown."""

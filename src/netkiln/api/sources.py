@@ -5,7 +5,7 @@ import os
 import sys
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, TypeAlias
 from google.protobuf.message import EncodeError
 from onnx import ModelProto
 
+from netkiln.api.checkpoints import CheckpointSource
 from netkiln.api.hub import local_file
 from netkiln.base.dtypes import Array
 from netkiln.base.errors import FileError, InputError
@@ -22,7 +23,9 @@ from netkiln.base.lazy import cached_property
 from netkiln.formats import kiln
 from netkiln.frontends import onnx
 from netkiln.ir import Graph
+from netkiln.passes.block_quantize import prepared, quantize_weights
 from netkiln.passes.specialise import with_input_shapes
+from netkiln.passes.state import pair_names, with_cache_width, with_state
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
@@ -38,10 +41,13 @@ class Request:
     shapes: Shapes = field(default_factory=dict)
     outputs: Sequence[str] | None = None
     values: Mapping[str, Array] = field(default_factory=dict)  # inputs to treat as constants
+    bits: int | None = None  # to which the weights are quantized
+    state: str | Mapping[str, str] | None = None
 
     def ingredients(self) -> object:
         values = [(name, str(each.dtype), each.shape, each.tobytes()) for name, each in sorted(self.values.items())]
-        return sorted(self.shapes.items()), self.outputs, values
+        state = sorted(self.state.items()) if isinstance(self.state, Mapping) else self.state
+        return sorted(self.shapes.items()), self.outputs, values, self.bits, state
 
 
 @dataclass(frozen=True)
@@ -141,7 +147,22 @@ def _file_digest(path: PathLike) -> str:
         return str(hashlib.file_digest(file, "sha256").hexdigest())  # type: ignore[call-overload]
 
 
-Source: TypeAlias = GraphSource | OnnxSource | TorchSource
+Source: TypeAlias = GraphSource | OnnxSource | TorchSource | CheckpointSource
+
+
+def graph_of(source: Source, request: Request) -> Graph:
+    """The source's graph, with the state and the weights that are asked for."""
+    graph = source.graph(request if request.state is None else replace(request, outputs=None))
+    has_state = graph.traits.state or graph.traits.sequence_input
+    if has_state and isinstance(request.state, Mapping):
+        raise InputError("this model has its state already, so `state` cannot be given")
+    pairs = {name: f"{name}_updated" for name in graph.traits.buffers}
+    if request.state is not None and not has_state and not (pairs and request.state == "auto"):
+        pairs |= pair_names([str(value.name) for value in graph.inputs], list(graph.outputs), request.state)
+    if request.state is not None and request.outputs is not None:
+        graph = source.graph(replace(request, outputs=[*request.outputs, *pairs.values()]))
+    graph = with_state(graph, pairs) if pairs else graph
+    return with_cache_width(quantize_weights(prepared(graph), request.bits) if request.bits else graph)
 
 
 def open_source(model: ModelSource) -> Source:
@@ -157,6 +178,8 @@ def open_source(model: ModelSource) -> Source:
         advice = ". Pass torch.export.export(module, inputs)." if torch and isinstance(model, torch.nn.Module) else ""
         raise InputError(f"a model is {kinds}, not {type(model).__name__}{advice}")
     model = local_file(model)
+    if os.path.isdir(model):
+        return CheckpointSource(Path(model))
     if kiln.is_kiln(model):
         raise FileError(
             f"'{model}' is already compiled and holds no graph. Open it with nk.load, or give the original."

@@ -2,6 +2,7 @@
 
 import gc
 import mmap
+import weakref
 
 import numpy as np
 
@@ -10,10 +11,32 @@ from netkiln.base.dtypes import Array
 
 _HUGE_PAGE = 2 * 1024 * 1024
 
+_mapped: weakref.WeakValueDictionary[int, Array] = weakref.WeakValueDictionary()
+
 
 def fresh_pages(nbytes: int) -> Array:
     """Zeroed, page-aligned bytes that a forked child does not share. Large ones ask for huge pages."""
     return np.frombuffer(map_pages(nbytes), np.uint8, nbytes)
+
+
+def mark_mapped(array: Array) -> Array:
+    """Says that the array, and so each view of it, is the contents of a file."""
+    owner = _owner(array)
+    _mapped[id(owner)] = owner
+    return array
+
+
+def forget_mapped(array: Array) -> None:
+    """A mapped file's pages count as this process's memory once they are read. This gives them back."""
+    if id(_owner(array)) in _mapped and array.size:
+        low, high = np.lib.array_utils.byte_bounds(array)
+        system.page_out(low, high - low)
+
+
+def _owner(array: Array) -> Array:
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    return array
 
 
 def release_free_memory() -> None:

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 IS_MACOS = sys.platform == "darwin"
 
 _KEEPALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 6}  # seconds, seconds, and probes
+_MADV_PAGEOUT = 21
 _REFUSAL = "netkiln cannot run models on Windows, or on another system without fork. Use Linux, for instance in WSL."
 
 
@@ -90,6 +91,13 @@ def prefer_huge_pages(pages: mmap.mmap) -> None:
     if hasattr(mmap, "MADV_HUGEPAGE"):
         with suppress(OSError):
             pages.madvise(mmap.MADV_HUGEPAGE)
+
+
+def page_out(address: int, nbytes: int) -> None:
+    """Lets Linux drop these pages of a mapped file from memory. They come back if they are read again."""
+    if sys.platform == "linux":
+        start = address - address % mmap.PAGESIZE
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(address + nbytes - start), _MADV_PAGEOUT)
 
 
 def trim_heap() -> None:

@@ -8,7 +8,7 @@ from typing import Annotated, Any, NamedTuple
 
 import typer
 
-_ON_THE_HUB = "here or at hf://owner/repo/file"
+_ON_THE_HUB = "here or at hf://owner/repo/file; or a checkpoint's folder, or hf://owner/repo"
 
 GraphPath = Annotated[Path, typer.Argument(metavar="MODEL", help=f"An .onnx or a .pt2 file, {_ON_THE_HUB}.")]
 ModelPath = Annotated[Path, typer.Argument(metavar="MODEL", help=f"An .onnx, a .pt2 or a .kiln file, {_ON_THE_HUB}.")]
@@ -24,6 +24,7 @@ Precision = Annotated[
 Operators = Annotated[
     list[Path] | None, typer.Option(metavar="FILE.py", help="First run this file, which defines operators of your own.")
 ]
+Weights = Annotated[str | None, typer.Option(metavar="int4|int8", help="Quantize the weights, in blocks.")]
 Target = Annotated[str, typer.Option(help="The CPU to compile for, such as x86-64-v3.")]
 Html = Annotated[
     Path | None, typer.Option(metavar="FILE", help="Also write a page with the fused graph, its times and a roofline.")
@@ -38,6 +39,11 @@ class Compiling(NamedTuple):
     ] = None
     precision: Precision = None
     operators: Operators = None
+    weights: Weights = None
+    state: Annotated[
+        list[str] | None,
+        typer.Option(metavar="auto | INPUT=OUTPUT", help="Keep this input as a session's state, fed by that output."),
+    ] = None
 
 
 class Pictures(NamedTuple):

@@ -65,3 +65,11 @@ def _parse_numbers(flag: str, text: str | None) -> list[float] | None:
         return [float(top) / float(bottom if slash else 1) for top, slash, bottom in fractions]
     except (ValueError, ZeroDivisionError):
         raise InputError(f"{flag} takes numbers such as 0.5, 0.485,0.456,0.406 or 1/255, not '{text}'") from None
+
+
+def parse_state(texts: list[str]) -> str | dict[str, str]:
+    if texts == ["auto"]:
+        return "auto"
+    if wrong := [text for text in texts if "=" not in text]:
+        raise InputError(f"--state takes 'auto' alone, or INPUT=OUTPUT for each pair, not '{wrong[0]}'")
+    return dict(text.partition("=")[::2] for text in texts)

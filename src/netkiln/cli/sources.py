@@ -1,5 +1,6 @@
 """What MODEL and the options for compiling name together. The compiler is imported only if it is needed."""
 
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -10,7 +11,7 @@ from netkiln.base.errors import InputError
 from netkiln.base.lazy import cached_property
 from netkiln.cli.operators import load_operators
 from netkiln.cli.options import Compiling
-from netkiln.cli.parsing import parse_shapes
+from netkiln.cli.parsing import parse_shapes, parse_state
 from netkiln.formats import calibration
 from netkiln.formats.kiln import is_kiln
 
@@ -23,16 +24,19 @@ class ModelFile:
     def __init__(self, given: Path, options: Compiling) -> None:
         self.options, self.shapes = options, parse_shapes(options.shape or [])
         self.precision = "float32" if options.precision is None else options.precision
+        self.state = parse_state(options.state) if options.state else None
+        if options.calibration and options.weights:
+            raise InputError("--calibration and --weights are two ways to quantize. Give one of them.")
         load_operators(options.operators)
         self.name = hub_address(given) or str(given)
         self.path = Path(local_file(given))
 
     @cached_property
     def is_compiled(self) -> bool:
-        compiled = self.path.suffix == ".kiln" or is_kiln(self.path)
-        for flag, given in (("--calibration", self.options.calibration), ("--precision", self.options.precision)):
-            if compiled and given:
-                raise InputError(f"'{self.name}' is compiled already, so {flag} cannot change it. Give the original.")
+        compiled = not self.path.is_dir() and (self.path.suffix == ".kiln" or is_kiln(self.path))
+        for flag in ("calibration", "precision", "weights", "state"):
+            if compiled and getattr(self.options, flag):
+                raise InputError(f"'{self.name}' is compiled already, so --{flag} cannot change it. Give the original.")
         return compiled
 
     @cached_property
@@ -42,13 +46,17 @@ class ModelFile:
         return open_source(self.path)
 
     def compile(self, target: str = "host", threads: int | None = None) -> nk.Model:
-        model, shapes = (self.graph(), None) if self.options.calibration else (self.path, self.shapes)
-        return nk.compile(model, target=target, shapes=shapes, threads=threads, precision=self.precision)
+        compile = partial(nk.compile, target=target, threads=threads, precision=self.precision)
+        if self.options.calibration:
+            return compile(self.graph())
+        return compile(self.path, shapes=self.shapes, weights=self.options.weights, state=self.state)
 
     def graph(self, request: "Request | None" = None) -> nk.Graph:
         from netkiln.api.compiling import make_request
+        from netkiln.api.sources import graph_of
 
-        graph = self.source.graph(request or make_request(self.shapes))
+        request = request or make_request(self.shapes, weights=self.options.weights, state=self.state)
+        graph = graph_of(self.source, request)
         if (path := self.options.calibration) is None:
             return graph
         from netkiln.quant.apply import apply

@@ -24,7 +24,7 @@ class Build:
     def __init__(self, graph: Graph, target: Target, precision: DType = FLOAT32) -> None:
         verify_interface(graph)
         self.target = target
-        self.optimised = optimise(graph)
+        self.optimised = optimise(graph, keeps_narrow=True)
         self.lowered = lower(self.optimised, target, precision)
         self.fused = fuse(self.lowered, target)
         self.selected = select(self.fused, target)

@@ -10,6 +10,11 @@ A word is an integer as wide as the target's pointers. The structures are arrays
     typedef word Reserve(word *context, word buffer, word bytes, word bytes_to_keep);   // 0 on success
     typedef word Poll(word *context);                        // 0 to go on
 
+From version 2, a call may have state. An output that is `in_place` may have the same `DATA` as the input that it feeds;
+if `RESERVE` is called for it, the old memory must stay until the call ends. A KV cache is pages of `page_bytes` for
+`PAGE_POSITIONS` positions each, which the caller lists in the input `SESSIONS`. That is int64, with a row for each
+sequence: its first token among the call's, its positions so far, and the address of each page up to its last new one.
+
 A call ends early, after the tasks that are under way, if `POLL` says so or another thread sets `FAILED` to `CANCELLED`.
 """
 

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from netkiln.base.dtypes import Array
 from netkiln.base.errors import UnsupportedError
 from netkiln.base.lazy import cached_property
 from netkiln.base.limits import MAX_NODES
+from netkiln.base.state import StateInfo
 from netkiln.ir import dim
 from netkiln.ir.dim import Size, Symbol
 from netkiln.ir.node import Node, Value
@@ -34,6 +36,18 @@ def reachable(
     return sorted(found, key=lambda node: node.serial)
 
 
+@dataclass(frozen=True)
+class Traits:
+    """What a model has beside its computation. Rewrites keep it, and the `.kiln` file carries it."""
+
+    state: tuple[StateInfo, ...] = ()
+    buffers: tuple[str, ...] = ()  # inputs that are yet to become state, each fed by NAME_updated
+    sequence_input: str = ""  # with a KV cache in pages: the one that is (batch, new positions, ...)
+    is_ragged: bool = False  # whether that takes several sequences end to end, in a batch of one
+    context: int = 0  # the most positions of a sequence, if there is a limit
+    attachments: Mapping[str, str] = field(default_factory=dict)  # texts by name, such as a tokenizer
+
+
 class Graph:
     """A model. `inputs` come from `ops.placeholder`, and `outputs` maps names to values computed from them.
 
@@ -49,7 +63,9 @@ class Graph:
         defaults: Mapping[str, Array] | None = None,
         _requirements: Iterable[Requirement] = (),
         _binders: Mapping[Symbol, Node] | None = None,
+        _traits: Traits | None = None,
     ) -> None:
+        self.traits = _traits or Traits()
         self.inputs, self.outputs, self.defaults = tuple(inputs), dict(outputs), dict(defaults or {})
         inherited = list(_requirements)
         self.nodes = reachable(
@@ -88,8 +104,21 @@ class Graph:
         return {value.name: value for node in self.nodes for value in node.outputs if value.name}
 
     def with_outputs(self, outputs: Mapping[str, Value]) -> Graph:
+        """Those that feed the state stay."""
+        state = {each.output: self.outputs[each.output] for each in self.traits.state}
+        return self._changed({**outputs, **state}, self.traits)
+
+    def with_traits(self, traits: Traits) -> Graph:
+        return self._changed(self.outputs, traits)
+
+    def _changed(self, outputs: Mapping[str, Value], traits: Traits) -> Graph:
         return Graph(
-            self.inputs, outputs, defaults=self.defaults, _requirements=self.requirements, _binders=self.binders
+            self.inputs,
+            outputs,
+            defaults=self.defaults,
+            _requirements=self.requirements,
+            _binders=self.binders,
+            _traits=traits,
         )
 
     def __str__(self) -> str:

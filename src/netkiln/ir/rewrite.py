@@ -54,6 +54,7 @@ class Rewriter:
             defaults=graph.defaults,
             _requirements=self._requirements,
             _binders=self._binders,
+            _traits=graph.traits,
         )
 
     def _visit(self, nodes: Iterable[Node], uses: Counter[Value]) -> None:

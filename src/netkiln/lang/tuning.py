@@ -19,7 +19,7 @@ class Tuning:
     cycles_per_far_line: float = 1.0  # from beyond the second-level cache, with prefetching
     memory_bytes_per_cycle: int = 6
     unhidden_share: float = 0.3  # of the shorter of arithmetic and reading, when they overlap
-    most_read_streams: int = 4  # memory serves this many at once faster than one
+    prefetch_bytes: int = 4096  # how far ahead a single stream asks for its lines
     l2_per_block: int = 4  # the cache is this many times a block of panels, to hold the next one and the rows too
     l2_per_rows: int = 2
     panel_reading_rows: int = 8  # reading a GEMM's panels takes as long as multiplying these
@@ -27,6 +27,7 @@ class Tuning:
     # The GEMM's register tile.
     most_tile_vectors: int = 4
     most_tile_rows: int = 8  # rows a power of two apart share a set of the first-level cache, which has no more ways
+    block_tile_vectors: int = 2  # with weights in blocks, where each sum takes two registers
     cheap_tile_rows: int = 6
     cycles_per_further_row: float = 0.15
     panel_cache_share: float = 0.6  # of the second-level cache, which a panel may take and still stay there

@@ -10,13 +10,14 @@ from netkiln.ops.core import CONSTANT, PLACEHOLDER, Composite, fold
 from netkiln.ops.dynamic import CHECKED, RANDOM_STATE
 from netkiln.ops.indexing import IOTA
 from netkiln.ops.movement import BROADCAST
+from netkiln.ops.weights import STORED_WEIGHTS
 
 _SMALL = 1024
 _MOST_GROWTH = 16  # beyond it, computing a tensor is cheaper than storing and reading it
 
 
 def fold_constants(node: Node, rewriter: Rewriter) -> Replacement:
-    if len(node.outputs) != 1 or not isinstance(size := node.output.size, int):
+    if len(node.outputs) != 1 or node.op in STORED_WEIGHTS or not isinstance(size := node.output.size, int):
         return None
     given = sum(value.size for value in node.inputs if isinstance(value.size, int))
     if size > _SMALL and (node.op in (BROADCAST, IOTA) or size > _MOST_GROWTH * max(given, 4 * _SMALL)):

@@ -55,4 +55,5 @@ def _substitute(graph: Graph, values: Mapping[Symbol, Size]) -> Graph:
         defaults=graph.defaults,
         _requirements=map(change, graph.requirements),
         _binders=binders,
+        _traits=graph.traits,
     )

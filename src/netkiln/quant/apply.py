@@ -108,6 +108,7 @@ class Converter:
             defaults=self.graph.defaults,
             _requirements=self.graph.requirements,
             _binders=binders,
+            _traits=self.graph.traits,
         )
 
     def read(self, value: Value) -> Value:

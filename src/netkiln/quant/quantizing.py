@@ -3,7 +3,7 @@
 import logging
 
 from netkiln.api.compiling import make_request
-from netkiln.api.sources import ModelSource, Shapes, open_source
+from netkiln.api.sources import ModelSource, Shapes, graph_of, open_source
 from netkiln.base.files import PathLike
 from netkiln.base.lazy import cached_property
 from netkiln.base.spinner import spinner
@@ -25,6 +25,7 @@ class QuantizedGraph(Graph):
             defaults=graph.defaults,
             _requirements=graph.requirements,
             _binders=graph.binders,
+            _traits=graph.traits,
         )
         self.calibration = trial.calibration
         self._float_graph, self._trial = float_graph, trial
@@ -51,7 +52,7 @@ def quantize(
     to write a file with which `netkiln compile` makes the same model for any target.
     """
     with spinner("Reading the model") as on_progress:
-        graph = open_source(model).graph(make_request(shapes))
+        graph = graph_of(open_source(model), make_request(shapes))
         trial = calibrate(graph, samples, method=method, on_progress=on_progress)
     _warn_about(trial)
     if calibration is not None:

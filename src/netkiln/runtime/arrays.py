@@ -4,7 +4,7 @@ import math
 import mmap
 import weakref
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 import numpy as np
@@ -68,17 +68,25 @@ class ArrayContext(Context):
         self._expected_bytes = [0] * len(self._outputs)
         self.input_shapes = shapes
 
-    def prepare(self, arrays: Sequence[Array | None]) -> None:
+    def prepare(self, arrays: Sequence[Array | None], reused: Mapping[str, Array]) -> None:
         """Points at the inputs, and supplies outputs as large as the last, which saves asking for them."""
         for position, array in enumerate(arrays):
             if array is not None:
                 self.install(position, address_of(array))
         for position, nbytes in enumerate(self._expected_bytes):
+            if (earlier := reused.get(self._outputs[position].name)) is not None:
+                self._reuse(position, earlier)
+                continue
             try:
                 memory = self._output_pools[position].take(nbytes)
             except OSError:  # this call may need far less, and will ask
                 memory = np.empty(0, np.uint8)
             self._keep(self._first_output + position, memory)
+
+    def _reuse(self, position: int, array: Array) -> None:
+        """Offers an output the memory that `array`, one of its earlier values, starts."""
+        memory = array.base if isinstance(array.base, np.ndarray) else array
+        self._keep(self._first_output + position, memory.reshape(-1).view(np.uint8))
 
     def take_outputs(self) -> dict[str, Array]:
         results = {}

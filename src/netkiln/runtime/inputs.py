@@ -12,6 +12,10 @@ from netkiln.formats.kiln import Manifest, TensorInfo, symbol_of
 from netkiln.ir.types import fill_message, format_shape
 
 
+class FailedCheck(InputError):
+    check = -1  # its position in the manifest
+
+
 def _quoted(names: Sequence[object]) -> str:
     return ", ".join(f"'{name}'" for name in names)
 
@@ -83,9 +87,11 @@ def failed_check(
     variable = [
         f"'{each.name}' {format_shape(shape)}"
         for each, shape in zip(manifest.inputs, shapes, strict=True)
-        if shape is not None and shape != each.shape
+        if shape is not None and shape != each.shape and each.name not in manifest.hidden
     ]
-    return InputError(message + (f"\nInput shapes: {', '.join(variable[:8])}." if variable else ""))
+    error = FailedCheck(message + (f"\nInput shapes: {', '.join(variable[:8])}." if variable else ""))
+    error.check = check - 1
+    return error
 
 
 def _fits(shape: tuple[int, ...], expected: tuple[int | str, ...]) -> bool:

@@ -8,7 +8,7 @@ from netkiln.compiler.emit.entry import emit_entry
 from netkiln.compiler.emit.registers import Registers
 from netkiln.compiler.emit.thread_pool import pool_object
 from netkiln.compiler.plan.program import Checks, Plan
-from netkiln.formats.kiln import Artifact, Manifest
+from netkiln.formats.kiln import Artifact, Manifest, pack_attachments
 from netkiln.lang import Module, codegen
 
 
@@ -20,7 +20,9 @@ class Emitted:
 
     def artifact(self) -> Artifact:
         code, pool_code = codegen.object_code(self.module), pool_object(self.plan.target)
-        return Artifact(self.manifest, code, pool_code, weights_of(self.plan))
+        return Artifact(
+            self.manifest, code, pool_code, weights_of(self.plan), pack_attachments(self.plan.graph.traits.attachments)
+        )
 
     def __str__(self) -> str:
         return codegen.assembly(self.module)

@@ -3,7 +3,9 @@
 import numpy as np
 
 from netkiln.base.dtypes import Array
-from netkiln.base.pages import fresh_pages
+from netkiln.base.pages import forget_mapped, fresh_pages
+from netkiln.compiler.lower.kv_cache import page_bytes
+from netkiln.compiler.lower.weights import Panels
 from netkiln.compiler.plan.program import Checks, Plan
 from netkiln.compiler.select.steps import Step
 from netkiln.formats.kiln import KernelInfo, Manifest, TensorInfo, size_name
@@ -16,22 +18,33 @@ def manifest_of(plan: Plan, checks: Checks) -> Manifest:
         target=target.name,
         triple=target.triple,
         features=target.features,
-        inputs=tuple(_describe(str(value.name), value, value.name in graph.defaults) for value in graph.inputs),
+        inputs=tuple(
+            _describe(own.name, value, bool(own.default)) for own, value in zip(plan.inputs, graph.inputs, strict=True)
+        ),
         outputs=tuple(_describe(name, value) for name, value in graph.outputs.items()),
         buffers=plan.buffers,
         checks=tuple(message for message, _ in checks),
         check_kinds=tuple(kind for _, kind in checks),
         kernels=tuple(_describe_step(call.step) for call in plan.calls),
         arena_bytes=plan.arena_bytes,
+        state=tuple(each._replace(in_place=each.input in plan.in_place) for each in graph.traits.state),
+        checks_after_writes=() if plan.first_late_check is None else (plan.first_late_check, len(plan.checks)),
+        page_bytes=page_bytes(graph),
+        sequence_input=graph.traits.sequence_input,
+        is_ragged=graph.traits.is_ragged,
+        context=graph.traits.context,
     )
 
 
 def weights_of(plan: Plan) -> Array:
     weights = fresh_pages(plan.weight_bytes)
-    for offset, array in plan.weights:
-        bits = np.dtype(f"u{array.itemsize}")
-        order = bits.newbyteorder(">" if plan.target.big_endian else "<")
-        weights[offset : offset + array.nbytes].view(order).reshape(array.shape)[...] = array.view(bits)
+    for offset, weight in plan.weights:
+        for array in weight.pieces() if isinstance(weight, Panels) else [weight]:
+            bits = np.dtype(f"u{array.itemsize}")
+            order = bits.newbyteorder(">" if plan.target.big_endian else "<")
+            weights[offset : offset + array.nbytes].view(order).reshape(array.shape)[...] = array.view(bits)
+            offset += array.nbytes
+            forget_mapped(array)
     return weights
 
 

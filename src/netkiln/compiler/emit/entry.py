@@ -225,8 +225,9 @@ class _Frame:
             case program.Reserve(register, buffer, factors, check, keep):
                 registers[register] = self.reserve(buffer, self.byte_count(factors, check), k.size(keep), check)
             case program.Copy(destination, source, nbytes, skip):
-                place = k.pointer(self.address(destination) + k.size(skip))
-                place.copy_from(k.pointer(self.address(source)), k.size(nbytes))
+                place, origin = self.address(destination) + k.size(skip), self.address(source)
+                with k.when(place.differs(origin)):
+                    k.pointer(place).copy_from(k.pointer(origin), k.size(nbytes))
             case Run(first, stop):
                 runner = runner_function(k.module, self.table.rows, self.layout.next_poll)
                 self.leave_if(k.call(runner, registers, k.constant(first), k.constant(stop), returns=BOOL))

@@ -10,7 +10,14 @@ from dataclasses import dataclass, replace
 from netkiln.base.dtypes import INT8, UINT8
 from netkiln.compiler.fuse.fused import Fused, Group
 from netkiln.compiler.fuse.views import VIEWS, behind_view, flatten, indices_for, position_of
-from netkiln.compiler.lower.operators import ATTENTION, DEPTHWISE_CONV, GEMMS
+from netkiln.compiler.lower.operators import (
+    ATTENTION,
+    DEPTHWISE_CONV,
+    FORMULA_INPUTS,
+    GEMMS,
+    PACKED_WEIGHTS,
+    ROUND_ROWS,
+)
 from netkiln.ir import Graph, Node, Value, dim
 from netkiln.lang.casts import BFLOAT16
 from netkiln.ops.core import CONSTANT, PLACEHOLDER, SIZES
@@ -23,8 +30,8 @@ from netkiln.ops.movement import CONCAT, PAD, RESHAPE, TRANSPOSE
 from netkiln.ops.nn import MEASURING_COMPOSITES, ROW_COMPOSITES
 from netkiln.ops.reduction import CUMULATIVE, REDUCE, TOP_INDICES
 
-_READ_ONCE = (REDUCE, CUMULATIVE, TOP_INDICES, TRUE_POSITIONS, *ROW_COMPOSITES, *MEASURING_COMPOSITES)
-_ANCHORS = (*GEMMS, ATTENTION, DEPTHWISE_CONV, POOL, *_READ_ONCE)
+_READ_ONCE = (REDUCE, CUMULATIVE, TOP_INDICES, TRUE_POSITIONS, ROUND_ROWS, *ROW_COMPOSITES, *MEASURING_COMPOSITES)
+_ANCHORS = (*GEMMS, ATTENTION, DEPTHWISE_CONV, POOL, *FORMULA_INPUTS, *_READ_ONCE)
 
 # These bound the size of a kernel, and so keep compile time linear.
 _MOST_NODES = 64
@@ -70,7 +77,7 @@ class _Fuser:
 
     def place(self, node: Node) -> None:
         stored, groups = self.fused.stored, self.fused.groups
-        if node.op in (PLACEHOLDER, CONSTANT) or node.binds or node.subgraphs:
+        if node.op in (PLACEHOLDER, CONSTANT, PACKED_WEIGHTS) or node.binds or node.subgraphs:
             stored.update(node.outputs, node.inputs)
             return
         if isinstance(node.op, CustomOp):
@@ -126,7 +133,12 @@ class _Fuser:
         result = node.outputs[0]
         for position, value in enumerate(node.inputs):
             is_first = position == 0
-            if (isinstance(node.op, Elementwise) or (node.op is SCATTER and is_first)) and value.shape == result.shape:
+            if node.op in FORMULA_INPUTS:
+                self.read(value, reading.through(node), node)
+                self.fused.stored.update([value] if position >= FORMULA_INPUTS[node.op] else [])
+            elif (
+                isinstance(node.op, Elementwise) or (node.op is SCATTER and is_first)
+            ) and value.shape == result.shape:
                 self.read(value, replace(reading, moves=None) if node.op is SCATTER else reading, node)
             elif node.op is SCATTER:
                 self.read(value, _Reading(Group(), moves=None, repeats=value.size != node.inputs[1].size), node)

@@ -6,7 +6,9 @@ from netkiln.base import dtypes
 from netkiln.base.dtypes import DType
 from netkiln.compiler.lower.attention import lower_attention, recognise_attention
 from netkiln.compiler.lower.conv import lower_conv
+from netkiln.compiler.lower.kv_cache import lower_kv_cache
 from netkiln.compiler.lower.packing import lower_matmul, round_residual
+from netkiln.compiler.lower.weights import lower_weights
 from netkiln.ir import Graph, Node
 from netkiln.ir.rewrite import Replacement, Rewriter, rewrite
 from netkiln.lang import Target
@@ -25,6 +27,7 @@ def lower(graph: Graph, target: Target, precision: DType) -> Graph:
     if any(node.op in (scaled_dot_product_attention, softmax_over) or node.subgraphs for node in graph.nodes):
         # These count uses, which merging duplicates in the same rewrite would add to.
         graph = rewrite(graph, lower_attention, recognise_attention)
+    graph = lower_weights(lower_kv_cache(graph, target), target, precision)
     products = (partial(rule, target, precision) for rule in (lower_matmul, lower_conv))
     return rewrite(graph, *CLEAN_UP, _widen_narrow_types, _decompose, *products, round_residual)
 

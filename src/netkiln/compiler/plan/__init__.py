@@ -1,5 +1,6 @@
 """Stage 4: the order of the work, each value's lifetime and place, and the tasks for any number of threads."""
 
+from netkiln.base.state import SESSIONS
 from netkiln.compiler.plan.memory import Allocation, Memory
 from netkiln.compiler.plan.program import Input, Location, Plan
 from netkiln.compiler.plan.region import Region
@@ -14,7 +15,7 @@ def plan(selected: Selected, target: Target) -> Plan:
     memory = Memory(planned)
     for value in graph.inputs:
         name = str(value.name)
-        array = graph.defaults.get(name)
+        array = None if name == SESSIONS else graph.defaults.get(name)  # that default has no pages
         default = None if array is None else (memory.weight(array).location, array.shape)
         planned.inputs.append(Input(name, value.shape, planned.new_register(f"input '{name}'"), default))
     inputs = [Allocation(Location(each.register)) for each in planned.inputs]

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from netkiln.base.dtypes import Array
 from netkiln.base.errors import CheckKind
+from netkiln.compiler.lower.weights import Panels
 from netkiln.compiler.plan.program import WEIGHTS, Action, Location, Plan, Reserve
 from netkiln.formats.abi import ALIGNMENT
 from netkiln.ir import Shape, Size, dim
@@ -34,7 +35,7 @@ class Memory:
         self._free_buffers: list[Allocation] = []
         self._placed: dict[int, Allocation] = {}
 
-    def weight(self, array: Array) -> Allocation:
+    def weight(self, array: Array | Panels) -> Allocation:
         if id(array) not in self._placed:
             self._placed[id(array)] = Allocation(Location(WEIGHTS, self._plan.weight_bytes))
             self._plan.weights.append((self._plan.weight_bytes, array))

@@ -11,6 +11,7 @@ from typing import NamedTuple, TypeAlias
 
 from netkiln.base.dtypes import Array, DType
 from netkiln.base.errors import CheckKind
+from netkiln.compiler.lower.weights import Panels
 from netkiln.compiler.select.steps import Step
 from netkiln.ir import Graph, Shape, Size, Symbol, dim
 from netkiln.lang import Target
@@ -118,10 +119,12 @@ class Plan:
     calls: list[Call] = field(default_factory=list)  # those among the actions, at any depth
     # Each slot of the arena is as large as the largest value that it holds.
     slots: dict[int, dict[Shape, int]] = field(default_factory=dict)  # register -> factors of a size -> its check
-    weights: list[tuple[int, Array]] = field(default_factory=list)  # each with its offset
+    weights: list[tuple[int, Array | Panels]] = field(default_factory=list)  # each with its offset
     weight_bytes: int = 0
     registers: list[str] = field(default_factory=lambda: ["0", "context", "weights"])  # their names
     checks: Checks = field(default_factory=Checks)
+    in_place: set[str] = field(default_factory=set)  # the state's inputs whose outputs may share their memory
+    first_late_check: int | None = None  # from here on, a failure may leave such memory overwritten
 
     def new_register(self, name: str) -> int:
         self.registers.append(name)

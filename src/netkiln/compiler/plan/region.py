@@ -7,18 +7,21 @@ from collections.abc import Iterable, Sequence
 
 from netkiln.base.dtypes import INT64
 from netkiln.base.errors import CheckKind
+from netkiln.compiler.lower.operators import PACKED_WEIGHTS
 from netkiln.compiler.plan.control import add_cond, add_loop
 from netkiln.compiler.plan.memory import Allocation, Memory, byte_factors
 from netkiln.compiler.plan.program import ZERO, Action, Assign, Call, Copy, Location, Plan, Read, Repeat, Require
-from netkiln.compiler.select.steps import Bands, Control, Selected, Step
+from netkiln.compiler.select.steps import Bands, Carry, Control, Selected, Step
 from netkiln.ir import Node, Requirement, Shape, Size, Symbol, Value, dim
 from netkiln.kernels.core.launch import BAND, THREADS, scratch_stride, task_count
 from netkiln.ops.control import COND, LOOP
 from netkiln.ops.core import as_array
 from netkiln.ops.dynamic import NEGATIVE_SIZE
 from netkiln.ops.indexing import OUT_OF_RANGE
+from netkiln.ops.movement import CONCAT
 
 _NOWHERE = Allocation(Location(ZERO))
+_LEAST_OVERWRITTEN = 64 * 1024  # bytes of state. Copying less costs little, and lets a failed call change nothing
 
 
 class Region:
@@ -41,6 +44,7 @@ class Region:
         self._require(graph.requirements)
 
         last_use = {value: item for item in selected.work for value in item.touched}
+        last_read = dict(last_use)
         for value in [*graph.inputs, *graph.outputs.values()]:
             last_use.pop(value, None)
         for item in selected.work:
@@ -52,6 +56,8 @@ class Region:
                     self._add_bands(item, dying)
                 case Control():
                     self._add_control(item)
+                case Carry():
+                    self._add_carry(item, is_last_read=last_read[item.past] is item and item.past not in self._promised)
             for value in dying:
                 if value in self._live:
                     self.memory.release(self._live.pop(value))
@@ -68,6 +74,8 @@ class Region:
         """Where a value that has been computed is."""
         if (array := as_array(value)) is not None:
             return self.memory.weight(array)
+        if value.op is PACKED_WEIGHTS:
+            return self.memory.weight(value.node.attrs["panels"])
         return _NOWHERE if value.size == 0 and value not in self._live else self._live[value]
 
     def buffer_for(self, value: Value) -> Allocation:
@@ -114,6 +122,19 @@ class Region:
             self.read(symbol, Location(register, offset + position * INT64.itemsize), node.inputs[0])
             if symbol.low == 0:
                 self.require(Requirement(symbol.dim, NEGATIVE_SIZE, (symbol.dim, 0), node.origin))
+
+    def _add_carry(self, carry: Carry, *, is_last_read: bool) -> None:
+        past, present = carry.past, carry.present
+        if present not in self._live:
+            factors = byte_factors(present.shape, present.dtype.itemsize)
+            self._live[present] = self._allocate(factors, present.node.origin, self._promised[present])
+        self.actions.append(Copy(self._live[present].location, self.allocation(past).location, past.type.nbytes))
+        if present.op is CONCAT:
+            self.plan.in_place.add(str(past.name))
+        elif is_last_read and dim.bounds(past.type.nbytes)[1] >= _LEAST_OVERWRITTEN:
+            self.plan.in_place.add(str(past.name))
+            if self.plan.first_late_check is None:
+                self.plan.first_late_check = len(self.plan.checks)
 
     def _add_bands(self, bands: Bands, dying: list[Value]) -> None:
         start = len(self.actions)

@@ -2,24 +2,37 @@
 
 from dataclasses import replace
 
-from netkiln.compiler.fuse.views import broadcast_position, indices_for, position_of, unflatten
+from netkiln.compiler.fuse.views import Position, broadcast_position, indices_for, position_of, unflatten
+from netkiln.compiler.lower.operators import PACKED_WEIGHTS
 from netkiln.compiler.select.builder import StepBuilder, under_window
+from netkiln.compiler.select.tracing import Tracer
 from netkiln.ir import Node, Size, dim
 from netkiln.kernels.core.formula import Load, index
 from netkiln.kernels.core.loops import Indices
+from netkiln.kernels.gemm.blocks import BlockMicrokernel
 from netkiln.kernels.gemm.driver import MatMul
+from netkiln.kernels.gemm.rounding import RoundRows
 
 
 def matmul(step: StepBuilder, node: Node) -> MatMul:
-    (x, panels), shape = node.inputs, node.output.shape
+    (x, panels, *choices), shape = node.inputs, node.output.shape
     # With one right operand for the whole batch, the batch is just more rows.
     batch = indices_for(shape[:-2] if panels.rank > 3 else (), "batch")
     batch_shape, row_shape = shape[: len(batch)], shape[len(batch) : -1]
     row, column = index("row", dim.product(row_shape)), index("column", shape[-1])
     leading = (*position_of(batch), *unflatten(row.at, row_shape))
     left_row = broadcast_position(leading, shape[:-1], x.shape[:-1])
-    right_matrix = broadcast_position(position_of(batch), batch_shape, panels.shape[:-3])
-    step.flops = 2 * node.output.size * x.shape[-1]
+    choice = None
+    if choices:
+        tracer = Tracer(step.operands)
+        chosen = tracer.add(step.address(node, 2, position_of(batch)))
+        right_matrix: Position = (tracer.look_up(node, chosen, panels.shape[0]),)
+        choice = tracer.formula()
+    else:
+        right_matrix = broadcast_position(position_of(batch), batch_shape, panels.shape[:-3])
+    microkernel = node.attrs["tile"].microkernel
+    depth = panels.shape[-2] * microkernel.format.size if isinstance(microkernel, BlockMicrokernel) else x.shape[-1]
+    step.flops = 2 * node.output.size * depth
     return MatMul(
         batch=batch,
         row=row,
@@ -32,7 +45,16 @@ def matmul(step: StepBuilder, node: Node) -> MatMul:
         epilogue=step.epilogue((*leading, column.at)),
         tile=node.attrs["tile"],
         target=step.target,
+        streams_weights=panels.op is PACKED_WEIGHTS,
+        choice=choice,
     )
+
+
+def round_rows(step: StepBuilder, node: Node) -> RoundRows:
+    (x,) = node.inputs
+    *rows, along = indices = indices_for(x.shape, "i")
+    source, (result, _) = step.source(x, position_of(indices)), step.operands.place(step.result, 0)
+    return RoundRows(tuple(rows), along, source, result, node.attrs["microkernel"])
 
 
 def conv(step: StepBuilder, node: Node) -> MatMul:

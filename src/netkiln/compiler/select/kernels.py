@@ -3,17 +3,28 @@
 from collections.abc import Callable, Iterator
 
 from netkiln.compiler.fuse.fused import Fused, Group
-from netkiln.compiler.fuse.views import indices_for, position_of
-from netkiln.compiler.lower.operators import ATTENTION, DEPTHWISE_CONV, PACKED_CONV, PACKED_MATMUL, WINOGRAD_CONV
-from netkiln.compiler.select import gemm
+from netkiln.compiler.fuse.views import flatten, indices_for, position_of
+from netkiln.compiler.lower.operators import (
+    APPEND_KV,
+    ATTENTION,
+    DEPTHWISE_CONV,
+    MERGE_PARTS,
+    PACKED_CONV,
+    PACKED_MATMUL,
+    PAGED_ATTENTION,
+    ROUND_ROWS,
+    WINOGRAD_CONV,
+)
+from netkiln.compiler.select import gemm, kv_cache
 from netkiln.compiler.select.attention import attention
 from netkiln.compiler.select.builder import StepBuilder
 from netkiln.compiler.select.reductions import reduction, row_kernel, true_positions
-from netkiln.compiler.select.steps import Bands, Step
+from netkiln.compiler.select.steps import Bands, Carry, Step
 from netkiln.compiler.select.tracing import Tracer
 from netkiln.compiler.select.windows import sliding_window
 from netkiln.compiler.select.winograd import winograd
-from netkiln.ir import Node, Op, Size
+from netkiln.ir import Graph, Node, Op, Size
+from netkiln.kernels.core.formula import SizeOf, index
 from netkiln.kernels.core.launch import KernelSpec
 from netkiln.kernels.custom import Custom
 from netkiln.kernels.elements import DrawRandomState, Map, Scatter
@@ -26,23 +37,40 @@ from netkiln.ops.movement import CONCAT
 from netkiln.ops.reduction import REDUCE
 
 
-def steps_for(node: Node, fused: Fused, target: Target) -> Iterator[Step | Bands]:
+def steps_for(node: Node, fused: Fused, target: Target) -> Iterator[Step | Bands | Carry]:
     """The steps that compute the stored result of `node`."""
     result = node.outputs[0]
     if result.size == 0:
         return
+    is_state = _updates_state(node, fused.graph)
     if node.op is CONCAT:
         start: Size = 0
-        for part, group in zip(node.inputs, fused.groups[node], strict=True):
-            if part.size != 0:
+        for number, (part, group) in enumerate(zip(node.inputs, fused.groups[node], strict=True)):
+            if is_state and not number:
+                yield Carry(part, result)
+            elif part.size != 0:
                 yield _compute(StepBuilder(result, part, group, fused, target, start))
             start += part.shape[node.attrs["axis"]]
     elif node.op is SCATTER:
-        yield _compute(StepBuilder(result, node.inputs[0], Group(), fused, target))
+        if is_state:
+            if node.inputs[1].size != 0:  # an index out of range must fail before anything is written
+                yield _scatter(StepBuilder(result, result, Group(), fused, target), node, writes=False)
+            yield Carry(node.inputs[0], result)
+        else:
+            yield _compute(StepBuilder(result, node.inputs[0], Group(), fused, target))
         if node.inputs[1].size != 0:
             yield _scatter(StepBuilder(result, result, Group(), fused, target), node)
     else:
         yield _compute(StepBuilder(result, result, fused.groups[node][0], fused, target))
+
+
+def _updates_state(node: Node, graph: Graph) -> bool:
+    """Whether its result feeds its own first input, and starts with that input's bytes."""
+    if node.op is not SCATTER and not (node.op is CONCAT and node.attrs["axis"] == 0):
+        return False
+    past = node.inputs[0]
+    feeds = any((each.input, graph.outputs[each.output]) == (past.name, node.output) for each in graph.traits.state)
+    return feeds and past in graph.inputs
 
 
 def _compute(step: StepBuilder) -> Step | Bands:
@@ -65,11 +93,21 @@ def _custom(step: StepBuilder, op: CustomOp, node: Node) -> Custom:
     return Custom(op, operands, tuple(node.attrs.items()), units)
 
 
-def _scatter(step: StepBuilder, node: Node) -> Step:
+def _scatter(step: StepBuilder, node: Node, *, writes: bool = True) -> Step:
     (x, updates, *selectors), tracer = node.inputs, Tracer(step.operands)
     indices = indices_for(updates.shape, "i")
     position = position_of(indices)
     destination = tracer.indexed(node, x, selectors, updates, position)
+    if not writes:
+        tracer.add(SizeOf(flatten(destination, x.shape)))
+        selecting = indices[: len(indices) - (x.rank - len(selectors))]
+        return step.build(
+            Scatter(
+                selecting or (index("only", 1),),
+                tracer.formula().substitute(dict.fromkeys(indices[len(selecting) :], 0)),
+                1,
+            )
+        )
     formula = tracer.store(step.result, destination, tracer.read(updates, position), node.attrs["combine"])
     return step.build(Scatter.plan(indices, formula, step.target))
 
@@ -77,7 +115,11 @@ def _scatter(step: StepBuilder, node: Node) -> Step:
 _KERNELS: dict[Op, Callable[[StepBuilder, Node], KernelSpec]] = {
     PACKED_MATMUL: gemm.matmul,
     PACKED_CONV: gemm.conv,
+    ROUND_ROWS: gemm.round_rows,
     ATTENTION: attention,
+    APPEND_KV: kv_cache.append,
+    PAGED_ATTENTION: kv_cache.attend,
+    MERGE_PARTS: kv_cache.merge,
     DEPTHWISE_CONV: sliding_window,
     POOL: sliding_window,
     REDUCE: reduction,

@@ -55,7 +55,19 @@ class Control:
         return list(dict.fromkeys([*self.node.inputs, *self.node.outputs]))
 
 
-Work: TypeAlias = Step | Bands | Control
+@dataclass(frozen=True)
+class Carry:
+    """Copies a state's input to the start of its output, unless a session has given both one place."""
+
+    past: Value
+    present: Value
+
+    @property
+    def touched(self) -> list[Value]:
+        return [self.past, self.present]
+
+
+Work: TypeAlias = Step | Bands | Control | Carry
 
 
 @dataclass(frozen=True)
@@ -74,6 +86,8 @@ def _lines(item: Work, labels: Mapping[Value, str]) -> Iterator[str]:
         places = [labels.get(value, "workspace") + (f"{start:+}" if start else "") for value, start in addresses]
         yield f"{item.kind}({', '.join(f'op{number}={place}' for number, place in enumerate(places))})"
         yield from ("  " + line for line in kernel_lines(item.kernel))
+    elif isinstance(item, Carry):
+        yield f"carry {labels[item.past]} into {labels[item.present]}"
     elif isinstance(item, Bands):
         yield f"for each of {item.count} bands:"
         yield from ("  " + line for step in item.steps for line in _lines(step, labels))

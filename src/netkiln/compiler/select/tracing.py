@@ -46,8 +46,8 @@ class Tracer:
         self._terms: dict[terms.Term, int] = {}
         self._read: dict[tuple[Value, Position, Guards], int] = {}
 
-    def formula(self, result: int) -> Formula:
-        assert result == len(self._terms) - 1
+    def formula(self, result: int | None = None) -> Formula:
+        assert result in (None, len(self._terms) - 1)
         return Formula(tuple(self._terms))
 
     def as_last(self, term: int, dtype: DType) -> int:
@@ -110,12 +110,16 @@ class Tracer:
             if isinstance(known, terms.SizeOf) and not undecided([known.size, extent - 1 - known.size]):
                 selected.append(known.size)
                 continue
-            check = len(self._operands.checks)
-            self._operands.checks.append(node)
-            found = index(f"found{check}", extent)
-            self.add(terms.Lookup(found, term, check, guards))
-            selected.append(found.dim)
+            selected.append(self.look_up(node, term, extent, guards))
         return (*position[:axis], *selected, *position[end:])
+
+    def look_up(self, node: Node, term: int, extent: Size, guards: Guards = ()) -> Size:
+        """The term's value as an index, or else `node` fails."""
+        check = len(self._operands.checks)
+        self._operands.checks.append(node)
+        found = index(f"found{check}", extent)
+        self.add(terms.Lookup(found, term, check, guards))
+        return found.dim
 
     def or_else(self, guards: Guards, inside: int, outside: int, dtype: DType) -> int:
         return self.add(terms.Apply("where", (self.add(terms.Holds(guards)), inside, outside), dtype))

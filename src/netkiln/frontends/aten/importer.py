@@ -25,7 +25,8 @@ from netkiln.frontends.aten.registry import supports
 from netkiln.frontends.aten.symbols import Symbols, expression_of
 from netkiln.frontends.aten.translation import Translation, array_of, bind_inputs, size_names, source_name
 from netkiln.frontends.shapes import NamedShape, check_input_names, size_replacements
-from netkiln.ir import Dim, Graph, Needs, Value
+from netkiln.ir import Dim, Graph, Needs, Requirement, Value
+from netkiln.ir.graph import Traits
 
 _WRITTEN = OutputKind.USER_INPUT_MUTATION  # a run leaves its inputs alone, so these are outputs on request
 _STATE = OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION
@@ -86,26 +87,44 @@ def import_program(program: ExportedProgram, shapes: Mapping[str, NamedShape], o
         translation = Translation(program.graph_module, given, symbols)
     except SymbolicSize as error:
         raise UnsupportedError(f"{error}. Fix the inputs' sizes with `shapes`.") from None
-    results = _results(program, translation)
-    named = {**{str(value.name): value for value in given.values()}, **_name_values(translation, results)}
+    results = results_of(program, translation)
+    named = {**{str(value.name): value for value in given.values()}, **name_values(translation, results)}
     named |= {f"{spec.target}_updated": value for spec, value in _returned(program, translation, _WRITTEN)} | results
     if unknown := [name for name in outputs or () if name not in named]:
         raise InputError(f"the model has no value named '{unknown[0]}'")
     chosen = {name: named[name] for name in outputs or results}
     requirements = [*needs.undecided, *translation.needs.undecided]
-    if state:
-        _refuse_state(Graph([*inputs, *state], chosen, _requirements=requirements), state)
-    return Graph(inputs, chosen, _requirements=requirements)
+    if not state:
+        return Graph(inputs, chosen, _requirements=requirements)
+    updates = {spec.target: value for kind in _STATE for spec, value in _returned(program, translation, kind)}
+    buffers = {value: (stored[str(value.name)], updates[value.name]) for value in state}
+    return _with_buffers(inputs, chosen, buffers, requirements)
 
 
-def _refuse_state(graph: Graph, state: Sequence[Value]) -> None:
-    """What a model changes but no output reads, such as a batch norm's statistics in training, is left out."""
-    for value in state:
-        if graph.uses.get(value):
-            advice = "Export it in eval mode, and pass any state in and out as tensors that it leaves alone."
-            raise UnsupportedError(
-                f"the model changes '{value.name}' in place, which a compiled model cannot. {advice}"
-            )
+def _with_buffers(
+    inputs: Sequence[Value],
+    outputs: Mapping[str, Value],
+    buffers: Mapping[Value, tuple[Any, Value]],
+    requirements: Sequence[Requirement],
+) -> Graph:
+    """Each buffer, with its first tensor and its update, becomes an input that an output feeds.
+
+    One that no output depends on, such as a batch norm's statistics in training, is left out.
+    """
+    kept: list[Value] = []
+    while True:
+        feeding = {f"{value.name}_updated": buffers[value][1] for value in kept}
+        firsts = {str(value.name): array_of(buffers[value][0]) for value in kept}
+        graph = Graph(
+            [*inputs, *kept],
+            {**outputs, **feeding},
+            defaults={name: array for name, array in firsts.items() if array.any()},
+            _requirements=requirements,
+            _traits=Traits(buffers=tuple(firsts)),
+        )
+        if not (more := [value for value in buffers if graph.uses[value] and value not in kept]):
+            return graph
+        kept += more
 
 
 def _inputs(
@@ -161,7 +180,7 @@ def _returned(program: ExportedProgram, translation: Translation, kind: OutputKi
     return [pair for pair in pairs if pair[0].kind == kind]
 
 
-def _results(program: ExportedProgram, translation: Translation) -> dict[str, Value]:
+def results_of(program: ExportedProgram, translation: Translation) -> dict[str, Value]:
     own = _returned(program, translation, OutputKind.USER_OUTPUT)
     results: dict[str, Value] = {}
     for path, (_, result) in zip(_paths(program.call_spec.out_spec), own, strict=True):
@@ -192,7 +211,7 @@ def keys_of(context: Any, count: int) -> Sequence[int | str]:
     return range(count)
 
 
-def _name_values(translation: Translation, results: Mapping[str, Value]) -> dict[str, Value]:
+def name_values(translation: Translation, results: Mapping[str, Value]) -> dict[str, Value]:
     """Of the nodes that one was decomposed into, the last takes its name."""
     computed = [(node, value) for node, value in translation.results.items() if node.op == "call_function"]
     last = {source_name(node): node for node, value in computed if isinstance(value, Value)}

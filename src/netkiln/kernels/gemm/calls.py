@@ -11,7 +11,6 @@ from netkiln.ir import Size, dim
 from netkiln.kernels.core.evaluate import Lanes, evaluate, first_lanes
 from netkiln.kernels.core.formula import Formula, Index
 from netkiln.kernels.core.launch import Launch
-from netkiln.kernels.gemm.microkernel import UNROLL
 from netkiln.kernels.gemm.tile import Tile
 from netkiln.lang import Expr, Function, Kernel, Module, Parameters, Pointer, PointerTo, lesser_of
 
@@ -30,14 +29,15 @@ class Unrolling(Enum):
     WITH_TAIL = auto()
 
     @staticmethod
-    def of(steps: Size) -> "Unrolling":
-        if dim.bounds(steps)[1] < 3 * UNROLL:
+    def of(tile: Tile, steps: Size) -> "Unrolling":
+        unroll = tile.microkernel.unroll
+        if unroll > 1 and dim.bounds(steps)[1] < 3 * unroll:
             return Unrolling.NONE
-        return Unrolling.EVEN if steps % UNROLL == 0 else Unrolling.WITH_TAIL
+        return Unrolling.EVEN if steps % unroll == 0 else Unrolling.WITH_TAIL
 
 
 class Prefetcher:
-    """Walks through memory that will be needed soon, `step` bytes for every `UNROLL` steps of a tile.
+    """Walks through memory that will be needed soon, `step` bytes for each unrolled trip of a tile.
 
     It does so in `streams` places that are `apart` bytes apart, as memory serves several streams faster than one.
     """
@@ -61,14 +61,14 @@ class Accumulators:
         self.rows = [[k.variable(self._zero) for _ in range(tile.vectors)] for _ in range(rows)]
 
     def add_run(self, starts: list[Pointer], panel: Pointer, span: tuple[Expr, Expr], ahead: Prefetcher | None) -> None:
-        """Adds the steps in `span`, which starts at a multiple of `UNROLL`."""
-        (start, stop), unrolling = span, self._unrolling
-        whole = {Unrolling.NONE: start, Unrolling.EVEN: stop, Unrolling.WITH_TAIL: stop & -UNROLL}[unrolling]
+        """Adds the steps in `span`, which starts at a multiple of the microkernel's `unroll`."""
+        (start, stop), unrolling, unroll = span, self._unrolling, self.tile.microkernel.unroll
+        whole = {Unrolling.NONE: start, Unrolling.EVEN: stop, Unrolling.WITH_TAIL: stop & -unroll}[unrolling]
         if unrolling is not Unrolling.NONE:
-            with self.k.loop(whole, start, UNROLL) as step:
+            with self.k.loop(whole, start, unroll) as step:
                 if ahead:
                     ahead.advance()
-                self.add_steps(starts, panel, step, UNROLL)
+                self.add_steps(starts, panel, step, unroll)
         if unrolling is not Unrolling.EVEN:
             with self.k.loop(stop, whole) as step:
                 self.add_steps(starts, panel, step, 1)
@@ -121,7 +121,7 @@ def listed_rows_product(module: Module, tile: Tile, rows: int, taps: Size, run: 
     A row comes in `taps` runs of `run` steps, and `table` has the address of each, `tile.rows` for each tap.
     `sums` gets the result, row by row. `ahead` is what a `Prefetcher` takes.
     """
-    unrolling, in_parts = Unrolling.of(run), _needs_parts(tile, taps * run)
+    unrolling, in_parts = Unrolling.of(tile, run), _needs_parts(tile, taps * run)
 
     def write(k: Kernel, table: Pointer, panel: Pointer, sums: Pointer, taps: Expr, run: Expr, *ahead: Any) -> None:
         product = _Product(Accumulators(k, tile, rows, unrolling), sums, stride=tile.columns, in_parts=in_parts)
@@ -136,8 +136,9 @@ def listed_rows_product(module: Module, tile: Tile, rows: int, taps: Size, run: 
 
 
 def lone_row_product(module: Module, tile: Tile) -> Function:
-    """`multiply(row, panel, sums, run)`. Its time is that of reading the panel, so it reads several parts at once."""
-    parts = min((module.target.registers - _SPARE_REGISTERS) // tile.vectors, module.target.tuning.most_read_streams)
+    """`multiply(row, panel, sums, run)`. Its time is that of reading the panel, which it splits or prefetches."""
+    parts = min((module.target.registers - _SPARE_REGISTERS) // tile.vectors, tile.microkernel.read_streams)
+    tuning = module.target.tuning
 
     def write(k: Kernel, row: Pointer, panel: Pointer, sums: Pointer, run: Expr) -> None:
         accumulators, length = [Accumulators(k, tile, 1) for _ in range(parts)], run // parts
@@ -146,6 +147,10 @@ def lone_row_product(module: Module, tile: Tile) -> Function:
         accumulators[0].flush(sums, 0)
         with k.loop(length, step=_PART) as start:
             with k.loop(lesser_of(length, start + _PART), start) as step:
+                if parts == 1:
+                    ahead = (panel + step * tile.step_size).to(UINT8) + tuning.prefetch_bytes
+                    for line in range(0, tile.step_bytes, tuning.cache_line_bytes):
+                        (ahead + line).prefetch()
                 for number, part in enumerate(accumulators):
                     part.add_steps([row], panel, step + length * number, 1)
             for part in accumulators:
@@ -160,7 +165,7 @@ def strided_rows_product(module: Module, tile: Tile, run: Size, streams: int = 0
     They are dealt evenly among tiles, so that none is much shorter than the others. Without `streams`, there is
     no `ahead`.
     """
-    unrolling, in_parts = Unrolling.of(run), _needs_parts(tile, run)
+    unrolling, in_parts = Unrolling.of(tile, run), _needs_parts(tile, run)
 
     def write(k: Kernel, left: Pointer, panel: Pointer, sums: Pointer, rows: Expr, run: Expr, *more: Any) -> None:
         left_stride, stride, *ahead = more

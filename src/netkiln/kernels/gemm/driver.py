@@ -17,7 +17,6 @@ from netkiln.kernels.core.formula import Formula, Index, Load
 from netkiln.kernels.core.launch import Launch
 from netkiln.kernels.core.loops import Indices, count_of, nested_loops, set_indices, share, split_index
 from netkiln.kernels.gemm import calls
-from netkiln.kernels.gemm.microkernel import UNROLL
 from netkiln.kernels.gemm.tile import Tile
 from netkiln.lang import Expr, Kernel, Pointer, Target, greater_of, lesser_of
 
@@ -37,6 +36,8 @@ class MatMul:
     epilogue: Formula
     tile: Tile
     target: Target
+    streams_weights: bool = False  # whether a lone tile of rows leaves the threads a panel at a time
+    choice: Formula | None = None  # looks up an index of `panels`, by batch
 
     @property
     def depth(self) -> Size:
@@ -54,12 +55,15 @@ class MatMul:
     def column_blocks(self) -> Size:
         block_bytes = self.target.l2_bytes // self.target.tuning.l2_per_block
         fitting = block_bytes // self.panels.dtype.itemsize // dim.maximum(self.panel_size, 1)
-        return dim.ceil_div(self.panel_count, dim.maximum(fitting, 1))
+        blocks = dim.ceil_div(self.panel_count, dim.maximum(fitting, 1))
+        if not self.streams_weights:
+            return blocks
+        return dim.maximum(blocks, self.panel_count * dim.at_least(self.tile.rows, self.row.extent))
 
     @cached_property
     def row_blocks(self) -> Size:
         """Rows stay in the cache across the column blocks, if enough fit to repay reading the panels again."""
-        step_bytes = self.tile.microkernel.step_depth * self.left.dtype.itemsize
+        step_bytes = self.tile.microkernel.left_step * self.left.dtype.itemsize
         fitting = self.target.l2_bytes // self.target.tuning.l2_per_rows // step_bytes // dim.maximum(self.run, 1)
         return dim.maximum(self.row.extent // dim.maximum(fitting, _LEAST_BLOCK_TILES * self.tile.rows), 1)
 
@@ -75,7 +79,8 @@ class MatMul:
     def work(self) -> Size:
         # Products come several to a cycle, but with few rows the time goes on reading the panels.
         rows = self.row.extent + self.target.tuning.panel_reading_rows
-        return count_of(self.batch) * rows * self.column.extent * (self.depth // 2 + self.epilogue.cost)
+        per_result = self.depth * self.tile.microkernel.step_cost // 2 + self.epilogue.cost
+        return count_of(self.batch) * rows * self.column.extent * per_result
 
     @property
     def scratch_bytes(self) -> Size:
@@ -87,6 +92,7 @@ class MatMul:
         tuning = self.target.tuning
         is_large = dim.bounds(self.row.extent)[1] >= tuning.least_inline_tiles * self.tile.rows
         is_shallow = isinstance(self.depth, int) and self.depth <= tuning.most_inline_steps
+        is_shallow &= self.tile.microkernel.step_cost == 1
         is_wide = dim.bounds(self.column.extent)[0] >= self.tile.columns
         return is_large and is_shallow and is_wide and self.epilogue.cost <= tuning.most_inline_cost
 
@@ -97,6 +103,8 @@ class MatMul:
         with launch.units() as unit:
             batch, row_block, column_block, tile = split_index(k, unit, [count_of(self.batch), *counts])
             set_indices(k, self.batch, batch)
+            if self.choice:
+                evaluate(k, launch, self.choice)
             # Rows are dealt evenly, so that no tile is much shorter than the others.
             first_row, rows = share(all_rows, all_tiles, row_block * tiles_per_block + tile)
             first_panel, panels = share(panel_count, column_blocks, column_block)
@@ -170,7 +178,7 @@ class _Unit:
         step = k.size(tile.prefetch_step(k.target, tiles, streams))
         own = self.turn * self.panels + number - self.first_panel
         apart = self.panels * k.size(product.depth * tile.step_bytes // streams)
-        return streams, following + own * step * k.size(product.depth // UNROLL), step, apart
+        return streams, following + own * step * k.size(product.depth // tile.microkernel.unroll), step, apart
 
     def _row_counts(self) -> list[int]:
         rows, tiles = self.product.row.extent, self.product.row_blocks * self.product.tiles_per_block
@@ -212,7 +220,7 @@ class _Unit:
             return k.pointer(table[tap * tile.rows + row], tile.microkernel.left) if table else self._run_start()
 
         with k.loop(stop, self.first_panel) as number:
-            accumulators = calls.Accumulators(k, tile, tile.rows, calls.Unrolling.of(run))
+            accumulators = calls.Accumulators(k, tile, tile.rows, calls.Unrolling.of(tile, run))
             ahead = calls.Prefetcher(*self._ahead(number, tile.rows)) if product.column_blocks != 1 else None
             with k.loop(count_of(product.taps)) as tap:
                 starts = [start_of(row, tap) for row in range(tile.rows)]

@@ -13,14 +13,17 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import ClassVar, NamedTuple
 
+import numpy as np
+
 from netkiln.base.dtypes import FLOAT32, INT32, Array, DType, is_float
 from netkiln.ir import Value, dim
 from netkiln.lang import Expr, Pointer, Target, Variable, multiply_add
 from netkiln.lang.casts import cast
 from netkiln.lang.instructions import reinterpret
-from netkiln.ops.movement import move_axis, pad_axis, reshape
-
-UNROLL = 4  # the most steps that `add_steps` is given at once
+from netkiln.ops.elementwise import remainder
+from netkiln.ops.indexing import gather, iota
+from netkiln.ops.movement import expand_dims, move_axis, pad_axis, reshape
+from netkiln.passes.stored import Stored
 
 
 class Cpu(NamedTuple):
@@ -45,6 +48,8 @@ class Microkernel:
     cost: ClassVar[float] = 1.0  # of one product, where that of a float32 multiply-add is 1
 
     step_depth: ClassVar[int] = 1  # products to a lane in one step. Short numbers fill 32 bits, and are summed in 32
+    unroll: ClassVar[int] = 4  # the most steps that `add_steps` is given at once
+    read_streams: ClassVar[int] = 4  # into which a lone row splits its panel, as memory serves several faster than one
     steps_at_once: ClassVar[int] = 1  # if above 1, `multiply_add_steps` must be overridden
     spare_registers: ClassVar[int] = 1  # for the broadcast, and for what `multiply_add` computes on its way
     registers_per_row: ClassVar[int] = 0  # beside its accumulators
@@ -57,6 +62,20 @@ class Microkernel:
         if self.step_depth == 1:
             return self.left
         return FLOAT32 if is_float(self.left) else INT32
+
+    @property
+    def left_step(self) -> int:
+        """The elements of a row that one step reads."""
+        return self.step_depth
+
+    @property
+    def step_cost(self) -> int:
+        """In instructions for each accumulator, roughly."""
+        return 1
+
+    def panel_step(self, columns: int) -> int:
+        """The elements of a panel that one step reads."""
+        return columns * self.step_depth
 
     def runs_on(self, target: Target) -> bool:
         return not self.cpus or any(cpu.describes(target) for cpu in self.cpus)
@@ -82,6 +101,15 @@ class Microkernel:
             return move_axis(reshape(padded, [*batch, steps, panels, width]), -2, -3)
         split = move_axis(reshape(padded, [*batch, steps, self.step_depth, panels, width]), -2, -4)
         return reshape(move_axis(split, -2, -1), [*batch, panels, steps, width * self.step_depth])
+
+    def pack_stored(self, weights: Stored, width: int, target: Target) -> Array:
+        """What `pack` gives, for whole panels of one matrix that keeps its type."""
+        return np.swapaxes(weights.values.reshape(-1, width, weights.depth), 1, 2)
+
+    def unpack_columns(self, panels: Value, columns: Value, width: int, target: Target) -> Value:
+        """Reads some columns back from what `pack_stored` gave, for a table that is tied to a product."""
+        columns = expand_dims(columns, -1)
+        return gather(panels, [columns / width, iota(panels.shape[1]), remainder(columns, width)])
 
     def add_steps(
         self, tile: list[list[Variable]], rows: list[Pointer], panel: Pointer, first: Expr, count: int

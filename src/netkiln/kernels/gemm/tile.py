@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from netkiln.base.dtypes import DType
 from netkiln.ir import Size, dim
-from netkiln.kernels.gemm.microkernel import UNROLL, Microkernel
+from netkiln.kernels.gemm.microkernel import Microkernel
 from netkiln.lang import Target
 
 
@@ -29,18 +29,22 @@ class Tile:
     @property
     def step_size(self) -> int:
         """The elements of a panel that one step reads."""
-        return self.columns * self.microkernel.step_depth
+        return self.microkernel.panel_step(self.columns)
 
     @property
     def step_bytes(self) -> int:
         return self.step_size * self.microkernel.right.itemsize
 
+    @property
+    def unrolled_bytes(self) -> int:
+        return self.microkernel.unroll * self.step_bytes
+
     def prefetch_streams(self, target: Target, tiles: int) -> int:
         """How many it takes for `tiles` that use one panel to fetch another meanwhile."""
-        return -(-UNROLL * self.step_bytes // (target.tuning.cache_line_bytes * max(tiles, 1)))
+        return -(-self.unrolled_bytes // (target.tuning.cache_line_bytes * max(tiles, 1)))
 
     def prefetch_step(self, target: Target, tiles: Size, streams: int) -> Size:
-        return dim.minimum(dim.ceil_div(UNROLL * self.step_bytes // streams, tiles), target.tuning.cache_line_bytes)
+        return dim.minimum(dim.ceil_div(self.unrolled_bytes // streams, tiles), target.tuning.cache_line_bytes)
 
 
 def choose_tile(target: Target, microkernel: Microkernel, *, rows: Size, depth: Size, columns: Size) -> Tile:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from netkiln import ops
 from netkiln.base import dtypes
-from netkiln.base.dtypes import INT64
+from netkiln.base.dtypes import FLOAT32, INT64
 from netkiln.base.errors import ModelError
 from netkiln.frontends.deferred import known_size
 from netkiln.frontends.onnx.operators.attention import RotaryEmbedding
@@ -12,11 +12,11 @@ from netkiln.frontends.onnx.operators.choices import one_of
 from netkiln.frontends.onnx.operators.microsoft_attention import refuse, split_last
 from netkiln.frontends.onnx.operators.normalization import RMSNormalization
 from netkiln.frontends.onnx.registry import MICROSOFT, onnx_op
-from netkiln.ir import Size, Value, dim
+from netkiln.ir import Value
 from netkiln.ops.attention import Band, attention, join_heads, mask_as_bias, split_heads
 from netkiln.ops.core import as_value
 from netkiln.ops.dynamic import read_sizes
-from netkiln.ops.movement import pad_axis
+from netkiln.ops.kv_cache import Scoring, attend_with_past, with_new_positions
 
 
 @onnx_op(domain=MICROSOFT)
@@ -102,10 +102,20 @@ def GroupQueryAttention(
         }
         query = RotaryEmbedding(query, cos_cache, sin_cache, places, **options)
         key = RotaryEmbedding(key, cos_cache, sin_cache, ops.narrow(places, 1, 0, key.shape[2]), **options)
-    key, value = _cached(past_key, key, key_starts, total), _cached(past_value, value, key_starts, total)
+    behind = local_window_size - 1 if local_window_size >= 0 else None
+    is_plain = causal and smooth_softmax != 1 and not qk_output and query.dtype == FLOAT32 and key.shape[2] == queries
+    is_plain = is_plain and attention_bias is head_sink is query_seqlens is None
+    if is_plain and past_key is not None and past_value is not None and isinstance(size := query.shape[3], int):
+        operands = query, key, value, past_key, past_value, starts, lengths
+        result, *presents = attend_with_past(
+            *operands, total=total, scoring=Scoring(scale or size**-0.5, softcap, behind)
+        )
+        return join_heads(result), *presents
+    key = with_new_positions(past_key, key, key_starts, total)
+    value = with_new_positions(past_value, value, key_starts, total)
 
     dtype = dtypes.arithmetic_dtype(query.dtype)
-    band = Band(behind=local_window_size - 1 if local_window_size >= 0 else None, ahead=0 if causal else None)
+    band = Band(behind=behind, ahead=0 if causal else None)
     is_filled = ops.iota(total) < lengths
     bias = mask_as_bias(is_filled, dtype)
     if attention_bias is not None:
@@ -122,14 +132,3 @@ def GroupQueryAttention(
         allowed = band.mask(queries, total, starts) & is_filled
         outputs.append(ops.cast(ops.where(allowed, stages.logits, 0) if qk_output == 1 else weights, query.dtype))
     return tuple(outputs)
-
-
-def _cached(past: Value | None, new: Value, starts: Value, total: Size) -> Value:
-    """A cache that holds each sample's past up to its start, then `new`, then zeros."""
-    batch, heads, count, size = new.shape
-    past = ops.full([batch, heads, 0, size], 0, new.dtype) if past is None else past
-    capacity = dim.maximum(past.shape[2], total)
-    grown = pad_axis(past, 2, 0, capacity - past.shape[2])
-    kept = ops.where(ops.expand_dims(ops.iota(capacity), 1) < starts, grown, 0)
-    places = [ops.reshape(ops.iota(batch), [batch, 1, 1]), ops.expand_dims(ops.iota(heads), 1)]
-    return ops.scatter(kept, [*places, starts[..., 0] + ops.iota(count)], new)

@@ -3,9 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from netkiln import ops
 from netkiln.base import dtypes
-from netkiln.base.dtypes import FLOAT32, INT64, UINT8
+from netkiln.base.dtypes import FLOAT32, INT8, INT64, UINT8
 from netkiln.base.errors import ModelError, UnsupportedError
 from netkiln.frontends.deferred import known_size
 from netkiln.frontends.onnx.operators.activations import LeakyRelu
@@ -19,6 +21,9 @@ from netkiln.ops import pooling
 from netkiln.ops.core import axes_from, normalize_axis
 from netkiln.ops.nn import widening
 from netkiln.ops.quantization import dequantize, quantize, quantize_dynamically, store
+from netkiln.ops.weights import BLOCK, block_weights, round_blocks, unpack_bits
+
+_INT8_ACCURACY = 4  # the `accuracy_level` that lets activations be rounded to int8. The others compute in float32
 
 
 @onnx_op(domain=MICROSOFT)
@@ -103,9 +108,28 @@ def _unpacked(packed: Value, bits: int, rows: Size) -> Value:
     """The numbers in each row of bytes, lowest bits first."""
     if packed.dtype != UINT8:
         raise ModelError(f"packed numbers must be uint8, not {packed.dtype}")
-    width = packed.size // rows
-    numbers = ops.reshape(packed, [rows, width, 1]) >> ops.constant(range(0, 8, bits), UINT8)
-    return ops.reshape(numbers & (2**bits - 1), [rows, width * (8 // bits)])
+    return unpack_bits(ops.reshape(packed, [rows, packed.size // rows]), bits)
+
+
+def _in_blocks(packed: Value, rows: Size, blocks: Size, block_bytes: int) -> Value:
+    if packed.dtype != UINT8:
+        raise ModelError(f"packed numbers must be uint8, not {packed.dtype}")
+    return ops.reshape(packed, [rows, blocks, block_bytes])
+
+
+def _packed_table(data: Value, scales: Value, zero_points: Value | None, bits: int, block_size: int) -> Value:
+    """Of rows in whole blocks. `zero_points` has a number in each element."""
+    rows, blocks = scales.shape
+    if data.dtype != UINT8:  # ONNX's 4-bit types take a byte each here
+        bits, middle = 4, 8 * dtypes.is_signed(data.dtype)
+        pairs = ops.reshape(ops.cast(ops.cast(data, INT8) + middle, UINT8), [rows, data.shape[1] // 2, 2])
+        data = pairs[:, :, 0] | (pairs[:, :, 1] << 4)
+        if zero_points is not None:
+            zero_points = ops.cast(ops.cast(zero_points, INT8) + middle, UINT8)
+        elif not middle:
+            zero_points = ops.constant(np.zeros((rows, blocks), UINT8))
+    levels = _in_blocks(data, rows, blocks, block_size * bits // 8)
+    return block_weights(levels, scales, zero_points, bits=bits, depth=blocks * block_size)
 
 
 @onnx_op(domain=MICROSOFT)
@@ -132,17 +156,21 @@ def MatMulNBits(
     if b.size == 0:  # a projection that is left out
         return ops.broadcast_to(ops.full((), 0, a.dtype) if bias is None else bias, [*a.shape[:-1], N])
     blocks = dim.ceil_div(K, block_size)
-    if zero_points is None:
-        zero_points = ops.full([N, blocks], 2 ** (bits - 1), UINT8)
-    elif not dtypes.is_float(zero_points.dtype):
+    if zero_points is not None and not dtypes.is_float(zero_points.dtype):
         zero_points = ops.narrow(_unpacked(zero_points, bits, N), 1, 0, blocks)
-    levels = ops.reshape(_unpacked(b, bits, N), [N, blocks, block_size])
-    scales, zero_points = ops.reshape(scales, [N, blocks, 1]), ops.reshape(zero_points, [N, blocks, 1])
-    if g_idx is not None:  # each row of the weights names its block
-        levels = ops.narrow(ops.reshape(levels, [N, blocks * block_size, 1]), 1, 0, K)
+    scales = ops.reshape(scales, [N, blocks])
+    zero_points = None if zero_points is None else ops.reshape(zero_points, [N, blocks])
+    if g_idx is None:
+        weights = block_weights(
+            _in_blocks(b, N, blocks, block_size * bits // 8), scales, zero_points, bits=bits, depth=K
+        )
+        if accuracy_level == _INT8_ACCURACY:
+            a = round_blocks(a, block=min(block_size, BLOCK))
+    else:  # each row of the weights names its block
+        zero_points = ops.full([N, blocks], 2 ** (bits - 1), UINT8) if zero_points is None else zero_points
         scales, zero_points = (ops.take(each, ops.narrow(g_idx, 0, 0, K), 1) for each in (scales, zero_points))
-    weights = ops.reshape(dequantize(levels, scales, zero_points), [N, dim.product(levels.shape[1:])])
-    y = a @ ops.transpose(ops.narrow(weights, 1, 0, K), (1, 0))
+        weights = dequantize(ops.narrow(_unpacked(b, bits, N), 1, 0, K), scales, zero_points)
+    y = a @ ops.transpose(weights, (1, 0))
     return y if bias is None else y + bias
 
 
@@ -162,20 +190,25 @@ def GatherBlockQuantized(
         numbers = _unpacked(packed, bits, dim.product(packed.shape[:-1]))
         return ops.reshape(numbers, [*packed.shape[:-1], numbers.shape[1]])
 
+    stored = data
     if data.dtype == UINT8:  # bytes hold several numbers; ONNX's 4-bit types are unpacked already
         if bits not in (2, 4, 8):
             raise UnsupportedError(f"numbers of {bits} bits are not supported")
         data = unpacked_last_axis(data)
-        if zero_points is None:
-            zero_points = ops.constant(2 ** (bits - 1), UINT8)
-        else:
+        if zero_points is not None:
             zero_points = ops.narrow(unpacked_last_axis(zero_points), -1, 0, scales.shape[-1])
     block_size = block_size or known_size(data.shape[quantize_axis], "the size of the one block")
-    real = DequantizeLinear(data, scales, zero_points, axis=quantize_axis, block_size=block_size)
+    is_table = data.rank == scales.rank == 2 and data.type.is_static and quantize_axis in (1, -1)
+    if is_table and block_size % 8 == 0 and data.shape == (scales.shape[0], scales.shape[1] * block_size):
+        real = _packed_table(stored, scales, zero_points, bits, block_size)
+    else:
+        if stored.dtype == UINT8 and zero_points is None:
+            zero_points = ops.constant(2 ** (bits - 1), UINT8)
+        real = DequantizeLinear(data, scales, zero_points, axis=quantize_axis, block_size=block_size)
     # Unlike Gather, it gives zeros for an index that is out of range.
     axis, indices = normalize_axis(gather_axis, data.rank), ops.cast(indices, INT64)
     is_inside = (indices >= -data.shape[axis]) & (indices < data.shape[axis])
-    taken = ops.take(real, ops.where(is_inside, indices, 0), axis)
+    taken = ops.cast(ops.take(real, ops.where(is_inside, indices, 0), axis), scales.dtype)
     return ops.where(ops.reshape(is_inside, [*indices.shape, *[1] * (data.rank - 1 - axis)]), taken, 0)
 
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from netkiln.base.dtypes import FLOAT32
-from netkiln.kernels.gemm.microkernel import UNROLL, Cpu, Microkernel
+from netkiln.base.dtypes import FLOAT16, FLOAT32
+from netkiln.kernels.gemm.microkernel import Cpu, Microkernel
 from netkiln.lang import Expr, Pointer
 from netkiln.lang.casts import BFLOAT16
 
@@ -14,10 +14,10 @@ class ByLane(Microkernel):
     registers_per_row = 1
 
     def broadcaster(self, rows: list[Pointer], first: Expr, count: int) -> Callable[[int, int], Expr]:
-        if count != UNROLL:
+        if count != self.unroll:
             return super().broadcaster(rows, first, count)
-        loaded = [(row + first).load(UNROLL) for row in rows]
-        return lambda row, step: loaded[row].shuffle([step] * UNROLL)
+        loaded = [(row + first).load(count) for row in rows]
+        return lambda row, step: loaded[row].shuffle([step] * count)
 
 
-VARIANTS = [ByLane(FLOAT32, FLOAT32), ByLane(FLOAT32, BFLOAT16)]
+VARIANTS = [ByLane(FLOAT32, FLOAT32), ByLane(FLOAT32, BFLOAT16), ByLane(FLOAT32, FLOAT16)]

@@ -1,20 +1,26 @@
 """SSSE3, AVX2 and AVX-512 without VNNI: two uint8 by two int8 into each int16, and two of those into an int32.
 
-The 16-bit sums saturate, so this serves only weights that are known to be small enough, as netkiln's quantizer's are.
+The 16-bit sums saturate, so `BytePairs` serves only weights that are small enough, as netkiln's quantizer's are.
 """
 
 import operator
 from functools import reduce
 
 from netkiln.base.dtypes import INT8, INT16, UINT8, Array
+from netkiln.kernels.gemm.blocks import IntegerBlocks
 from netkiln.kernels.gemm.micro.x86_short_pairs import sum_of_pairs
 from netkiln.kernels.gemm.microkernel import Cpu, Microkernel
-from netkiln.lang import Expr
+from netkiln.lang import Expr, select
 from netkiln.lang.instructions import instruction
 from netkiln.ops.quantization import largest_short_sums
 
 _BY_LANES = {4: "x86.ssse3.pmadd.ub.sw.128", 8: "x86.avx2.pmadd.ub.sw", 16: "x86.avx512.pmaddubs.w.512"}
+_SIGN_BY_LANES = {4: "x86.ssse3.psign.b.128", 8: "x86.avx2.psign.b"}
 _LARGEST_SUM = 128  # of the weights that share an int16: 255 times it still fits
+
+
+def _widened(shorts: Expr) -> Expr:
+    return sum_of_pairs(shorts, shorts.k.constant(1, INT16, shorts.lanes))
 
 
 class BytePairs(Microkernel):
@@ -31,7 +37,7 @@ class BytePairs(Microkernel):
 
     def multiply_add_steps(self, accumulator: Expr, steps: list[tuple[Expr, Expr]]) -> Expr:
         shorts = reduce(operator.add, [instruction(_BY_LANES[accumulator.lanes], INT16, *step) for step in steps])
-        return accumulator + sum_of_pairs(shorts, shorts.k.constant(1, INT16, shorts.lanes))
+        return accumulator + _widened(shorts)
 
 
 class TwoStepBytePairs(BytePairs):
@@ -46,4 +52,33 @@ class TwoStepBytePairs(BytePairs):
         return has_whole_pairs and super().is_exact_for(weights)
 
 
-VARIANTS = [TwoStepBytePairs(UINT8, INT8), BytePairs(UINT8, INT8)]
+class NibbleBlocks(IntegerBlocks):
+    """A whole run fits the 16-bit sums: 16 * 15 * 127 = 30,480."""
+
+    instruction, cpus, cost = BytePairs.instruction, BytePairs.cpus, 0.4
+    bits = (2, 4)
+    sums_dtype = INT16
+    spare_registers = 0
+
+    def dot(self, sums: Expr, levels: Expr, x: Expr) -> Expr:
+        return sums + instruction(_BY_LANES[x.lanes // 4], INT16, levels, x)
+
+    def total(self, sums: Expr) -> Expr:
+        return _widened(sums)
+
+
+class ByteBlocks(IntegerBlocks):
+    """The activations take the weights' signs, as in ggml, so that a pair stays within 2 * 128 * 127."""
+
+    instruction, cpus, cost = BytePairs.instruction, BytePairs.cpus, 0.75
+    bits = (8,)
+    signs_bytes = True
+    spare_registers = 0
+
+    def dot(self, sums: Expr, levels: Expr, x: Expr) -> Expr:
+        weights, sign = levels.bits_as(INT8), _SIGN_BY_LANES.get(sums.lanes)
+        signed = instruction(sign, INT8, x, weights) if sign else select(weights < 0, -x, x)
+        return sums + _widened(instruction(_BY_LANES[sums.lanes], INT16, abs(weights), signed))
+
+
+VARIANTS = [TwoStepBytePairs(UINT8, INT8), BytePairs(UINT8, INT8), NibbleBlocks(INT8, UINT8), ByteBlocks(INT8, UINT8)]

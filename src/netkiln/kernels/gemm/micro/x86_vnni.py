@@ -1,6 +1,7 @@
 """AVX-512 VNNI and AVX-VNNI: four uint8 by four int8 into each int32 lane."""
 
 from netkiln.base.dtypes import INT8, INT32, UINT8
+from netkiln.kernels.gemm.blocks import IntegerBlocks
 from netkiln.kernels.gemm.microkernel import Cpu, Microkernel
 from netkiln.lang import Expr
 from netkiln.lang.instructions import instruction
@@ -20,4 +21,12 @@ class Vnni(Microkernel):
         return instruction(f"x86.avx512.vpdpbusd.{32 * accumulator.lanes}", INT32, accumulator, left, right)
 
 
-VARIANTS = [Vnni(UINT8, INT8)]
+class VnniBlocks(IntegerBlocks):
+    instruction, cpus, cost = Vnni.instruction, Vnni.cpus, Vnni.cost
+    spare_registers = 3
+
+    def dot(self, sums: Expr, levels: Expr, x: Expr) -> Expr:
+        return Vnni(UINT8, INT8).multiply_add(sums, levels, x)
+
+
+VARIANTS = [Vnni(UINT8, INT8), VnniBlocks(INT8, UINT8)]
