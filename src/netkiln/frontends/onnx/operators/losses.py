@@ -1,10 +1,12 @@
 """Classification losses."""
 
+from typing import Any
+
 from netkiln import ops
 from netkiln.base import dtypes
 from netkiln.base.errors import ModelError
 from netkiln.frontends.onnx.operators.choices import one_of
-from netkiln.frontends.onnx.registry import onnx_op
+from netkiln.frontends.onnx.registry import onnx_op, with_attributes_of
 from netkiln.ir import Value
 from netkiln.ops.losses import negative_log_likelihoods, weigh_labels
 from netkiln.ops.nn import widening
@@ -33,14 +35,10 @@ def NegativeLogLikelihoodLoss(
 
 
 @onnx_op(since=12)
+@with_attributes_of(NegativeLogLikelihoodLoss)
 def SoftmaxCrossEntropyLoss(
-    scores: Value,
-    labels: Value,
-    weights: Value | None = None,
-    *,
-    ignore_index: int | None = None,
-    reduction: str = "mean",
+    scores: Value, labels: Value, weights: Value | None = None, **attributes: Any
 ) -> tuple[Value, Value]:
     log_probabilities = ops.log_softmax(ops.cast(scores, dtypes.arithmetic_dtype(scores.dtype)), 1)
-    loss = NegativeLogLikelihoodLoss(log_probabilities, labels, weights, ignore_index=ignore_index, reduction=reduction)
+    loss = NegativeLogLikelihoodLoss(log_probabilities, labels, weights, **attributes)
     return ops.cast(loss, scores.dtype), ops.cast(log_probabilities, scores.dtype)

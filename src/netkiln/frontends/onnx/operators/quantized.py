@@ -59,9 +59,7 @@ def DequantizeLinear(
     return dequantize(x, broadcastable(scale, x.shape, axis, block_size), zero_point, dtype)
 
 
-@onnx_op(since=11)
-def DynamicQuantizeLinear(x: Value) -> tuple[Value, Value, Value]:
-    return quantize_dynamically(x)
+onnx_op(since=11, name="DynamicQuantizeLinear")(quantize_dynamically)
 
 
 def _per_row(parameter: Value) -> Value:

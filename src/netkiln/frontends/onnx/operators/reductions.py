@@ -62,23 +62,19 @@ for _name, _reduction in _REDUCTIONS.items():
     _register(_name, _reduction)
 
 
-def _arg_extreme(x: Value, axis: int, keepdims: int, largest: bool, last: bool) -> Value:
-    axis = normalize_axis(axis, x.rank)
-    others = dim.product(x.shape[:axis] + x.shape[axis + 1 :])
-    margin = dim.maximum(x.shape[axis] - 1, -others)
-    x = checked(x, lambda needs: needs.nonnegative(margin, "an empty axis has no largest or smallest element"))
-    index = arg_extreme(x, axis, largest, last)
-    return index if keepdims else ops.squeeze(index, axis)
+def _register_arg_extreme(name: str, largest: bool) -> None:
+    @onnx_op(name=name)
+    def convert(x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Value:
+        axis = normalize_axis(axis, x.rank)
+        others = dim.product(x.shape[:axis] + x.shape[axis + 1 :])
+        margin = dim.maximum(x.shape[axis] - 1, -others)
+        x = checked(x, lambda needs: needs.nonnegative(margin, "an empty axis has no largest or smallest element"))
+        index = arg_extreme(x, axis, largest, bool(select_last_index))
+        return index if keepdims else ops.squeeze(index, axis)
 
 
-@onnx_op()
-def ArgMax(x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Value:
-    return _arg_extreme(x, axis, keepdims, largest=True, last=bool(select_last_index))
-
-
-@onnx_op()
-def ArgMin(x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Value:
-    return _arg_extreme(x, axis, keepdims, largest=False, last=bool(select_last_index))
+_register_arg_extreme("ArgMax", largest=True)
+_register_arg_extreme("ArgMin", largest=False)
 
 
 @widening

@@ -1,7 +1,8 @@
 """Operators that draw random numbers."""
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from onnx import TensorProto
 
@@ -9,7 +10,7 @@ from netkiln import ops
 from netkiln.base import dtypes
 from netkiln.base.dtypes import BOOL, INT64, DType
 from netkiln.base.errors import ModelError
-from netkiln.frontends.onnx.registry import onnx_op
+from netkiln.frontends.onnx.registry import onnx_op, with_attributes_of
 from netkiln.frontends.onnx.tensors import dtype_of
 from netkiln.ir import Shape, Value
 from netkiln.ops.core import as_array
@@ -24,11 +25,11 @@ def _draw(shape: Shape, dtype: DType, seed: float | None) -> Value:
     return ops.random_uniform(shape, dtypes.arithmetic_dtype(dtype), bits)
 
 
-def _uniform(shape: Shape, dtype: DType, low: float, high: float, seed: float | None) -> Value:
+def _uniform(shape: Shape, dtype: DType, *, low: float = 0, high: float = 1, seed: float | None = None) -> Value:
     return ops.cast(_draw(shape, dtype, seed) * (high - low) + low, dtype)
 
 
-def _normal(shape: Shape, dtype: DType, mean: float, scale: float, seed: float | None) -> Value:
+def _normal(shape: Shape, dtype: DType, *, mean: float = 0, scale: float = 1, seed: float | None = None) -> Value:
     return ops.cast(box_muller(_draw(shape, dtype, seed), _draw(shape, dtype, seed)) * scale + mean, dtype)
 
 
@@ -36,37 +37,20 @@ def _dtype_like(x: Value, code: int | None) -> DType:
     return x.dtype if code is None else dtype_of(code)
 
 
-@onnx_op()
-def RandomUniform(
-    *, shape: Sequence[int], dtype: int = TensorProto.FLOAT, low: float = 0, high: float = 1, seed: float | None = None
-) -> Value:
-    return _uniform(tuple(shape), dtype_of(dtype), low, high, seed)
+def _register_distribution(name: str, sample: Callable[..., Value]) -> None:
+    @onnx_op(name=name)
+    @with_attributes_of(sample)
+    def of_shape(*, shape: Sequence[int], dtype: int = TensorProto.FLOAT, **attributes: Any) -> Value:
+        return sample(tuple(shape), dtype_of(dtype), **attributes)
+
+    @onnx_op(name=f"{name}Like")
+    @with_attributes_of(sample)
+    def like(x: Value, *, dtype: int | None = None, **attributes: Any) -> Value:
+        return sample(x.shape, _dtype_like(x, dtype), **attributes)
 
 
-@onnx_op()
-def RandomUniformLike(
-    x: Value, *, dtype: int | None = None, low: float = 0, high: float = 1, seed: float | None = None
-) -> Value:
-    return _uniform(x.shape, _dtype_like(x, dtype), low, high, seed)
-
-
-@onnx_op()
-def RandomNormal(
-    *,
-    shape: Sequence[int],
-    dtype: int = TensorProto.FLOAT,
-    mean: float = 0,
-    scale: float = 1,
-    seed: float | None = None,
-) -> Value:
-    return _normal(tuple(shape), dtype_of(dtype), mean, scale, seed)
-
-
-@onnx_op()
-def RandomNormalLike(
-    x: Value, *, dtype: int | None = None, mean: float = 0, scale: float = 1, seed: float | None = None
-) -> Value:
-    return _normal(x.shape, _dtype_like(x, dtype), mean, scale, seed)
+_register_distribution("RandomUniform", _uniform)
+_register_distribution("RandomNormal", _normal)
 
 
 @onnx_op(since=15)

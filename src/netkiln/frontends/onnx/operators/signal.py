@@ -98,14 +98,15 @@ def _cosine_window(size: Value, coefficients: Sequence[float], periodic: int, ou
     return ops.cast(total, dtype_of(output_datatype))
 
 
-@onnx_op(since=17)
-def HannWindow(size: Value, *, output_datatype: int = 1, periodic: int = 1) -> Value:
-    return _cosine_window(size, [0.5, -0.5], periodic, output_datatype)
+def _register_window(name: str, coefficients: Sequence[float]) -> None:
+    @onnx_op(since=17, name=name)
+    def convert(size: Value, *, output_datatype: int = 1, periodic: int = 1) -> Value:
+        return _cosine_window(size, coefficients, periodic, output_datatype)
 
 
-@onnx_op(since=17)
-def HammingWindow_17(size: Value, *, output_datatype: int = 1, periodic: int = 1) -> Value:
-    return _cosine_window(size, [25 / 46, -21 / 46], periodic, output_datatype)
+_register_window("BlackmanWindow", [0.42, -0.5, 0.08])
+_register_window("HammingWindow", [25 / 46, -21 / 46])
+_register_window("HannWindow", [0.5, -0.5])
 
 
 @onnx_op(since=29)
@@ -113,11 +114,6 @@ def HammingWindow_29(
     size: Value, *, alpha: float = 0.54, beta: float = 0.46, output_datatype: int = 1, periodic: int = 1
 ) -> Value:
     return _cosine_window(size, [alpha, -beta], periodic, output_datatype)
-
-
-@onnx_op(since=17)
-def BlackmanWindow(size: Value, *, output_datatype: int = 1, periodic: int = 1) -> Value:
-    return _cosine_window(size, [0.42, -0.5, 0.08], periodic, output_datatype)
 
 
 @onnx_op(since=17)
