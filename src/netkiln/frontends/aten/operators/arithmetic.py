@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Callable
+from functools import partial
 
 from netkiln import ops
 from netkiln.base import dtypes
@@ -55,9 +56,15 @@ def rsub(a: Operand, b: Operand, alpha: Scalar = 1) -> Value:
     return sub(b, a, alpha)
 
 
-@aten_op("mul", "prims::mul")
-def mul(a: Operand, b: Operand) -> Value:
-    return apply(times, result_type(a, b), a, b)
+def _promoting(function: Callable[[Value, Value], Value], a: Operand, b: Operand) -> Value:
+    return apply(function, result_type(a, b), a, b)
+
+
+aten_op("mul", "prims::mul")(partial(_promoting, times))
+aten_op("maximum", "prims::maximum", "clamp_min")(partial(_promoting, ops.maximum))
+aten_op("minimum", "prims::minimum", "clamp_max")(partial(_promoting, ops.minimum))
+aten_op("fmax")(partial(_promoting, lambda x, y: ops.where(ops.is_nan(y) | (x > y), x, y)))
+aten_op("fmin")(partial(_promoting, lambda x, y: ops.where(ops.is_nan(y) | (x < y), x, y)))
 
 
 def _dividing(function: Callable[[Value, Value], Value], a: Operand, b: Operand) -> Value:
@@ -90,14 +97,8 @@ def floor_divide(a: Operand, b: Operand) -> Value:
     return _dividing(floored_quotient, a, b)
 
 
-@aten_op("remainder", "prims::remainder")
-def remainder(a: Operand, b: Operand) -> Value:
-    return _dividing(floored_remainder, a, b)
-
-
-@aten_op("fmod", "prims::fmod")
-def fmod(a: Operand, b: Operand) -> Value:
-    return _dividing(ops.remainder, a, b)
+aten_op("remainder", "prims::remainder")(partial(_dividing, floored_remainder))
+aten_op("fmod", "prims::fmod")(partial(_dividing, ops.remainder))
 
 
 _POWERS: dict[object, Callable[[Value], Value]] = {
@@ -161,35 +162,11 @@ def lerp(start: Value, end: Value, weight: Operand) -> Value:
     return apply(from_nearer_end, result_type(start, end, weight), start, end, weight)
 
 
-@aten_op("maximum", "prims::maximum")
-def maximum(a: Operand, b: Operand) -> Value:
-    return apply(ops.maximum, result_type(a, b), a, b)
-
-
-@aten_op("minimum", "prims::minimum")
-def minimum(a: Operand, b: Operand) -> Value:
-    return apply(ops.minimum, result_type(a, b), a, b)
-
-
-aten_op("clamp_min")(maximum)
-aten_op("clamp_max")(minimum)
-
-
-@aten_op("fmax")
-def fmax(a: Operand, b: Operand) -> Value:
-    return apply(lambda x, y: ops.where(ops.is_nan(y) | (x > y), x, y), result_type(a, b), a, b)
-
-
-@aten_op("fmin")
-def fmin(a: Operand, b: Operand) -> Value:
-    return apply(lambda x, y: ops.where(ops.is_nan(y) | (x < y), x, y), result_type(a, b), a, b)
-
-
 @aten_op("clamp")
 def clamp(x: Value, low: Operand | None = None, high: Operand | None = None) -> Value:
     if low is not None and high is not None:
         return apply(ops.clip, result_type(x, low, high), x, low, high)
     if low is not None:
-        return maximum(x, low)
+        return _promoting(ops.maximum, x, low)
     require(high is not None, "At least one of 'min' or 'max' must not be None")
-    return minimum(x, math.inf if high is None else high)
+    return _promoting(ops.minimum, x, math.inf if high is None else high)

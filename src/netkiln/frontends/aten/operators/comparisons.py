@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from netkiln import ops
 from netkiln.base import dtypes
-from netkiln.base.dtypes import BOOL
+from netkiln.base.dtypes import BOOL, DType
 from netkiln.frontends.aten.arguments import flat, require, same_type
 from netkiln.frontends.aten.dtypes import Operand, Weak, result_type, stored, tensor_of
 from netkiln.frontends.aten.registry import aten_op
@@ -17,17 +17,13 @@ from netkiln.ops.numerics import is_finite, sign_bit
 _Binary = Callable[[Value, Value], Value]
 
 
-def _register_promoting(function: _Binary, *names: str) -> None:
+def _register(function: _Binary, *names: str, dtype: DType | None = None) -> None:
+    """The operands are converted to `dtype`, or else promoted."""
+
     @aten_op(*names)
     def lowering(a: Operand, b: Operand) -> Value:
-        dtype = result_type(a, b)
-        return function(tensor_of(a, dtype), tensor_of(b, dtype))
-
-
-def _register_logical(function: _Binary, name: str) -> None:
-    @aten_op(name)
-    def lowering(a: Operand, b: Operand) -> Value:
-        return function(tensor_of(a, BOOL), tensor_of(b, BOOL))
+        common = result_type(a, b) if dtype is None else dtype
+        return function(tensor_of(a, common), tensor_of(b, common))
 
 
 def _greatest_common_divisor(a: Value, b: Value) -> Value:
@@ -52,14 +48,14 @@ _PROMOTING: dict[str, _Binary] = {
     "bitwise_xor": operator.xor,
 }
 for _name, _function in _PROMOTING.items():
-    _register_promoting(_function, _name, f"prims::{_name}")
-_register_promoting(operator.lshift, "bitwise_left_shift", "__lshift__")
-_register_promoting(operator.rshift, "bitwise_right_shift", "__rshift__")
-_register_promoting(_greatest_common_divisor, "gcd")
-_register_promoting(lambda a, b: ops.absolute(a / _greatest_common_divisor(a, b) * b), "lcm")
-_register_logical(operator.and_, "logical_and")
-_register_logical(operator.or_, "logical_or")
-_register_logical(operator.xor, "logical_xor")
+    _register(_function, _name, f"prims::{_name}")
+_register(operator.lshift, "bitwise_left_shift", "__lshift__")
+_register(operator.rshift, "bitwise_right_shift", "__rshift__")
+_register(_greatest_common_divisor, "gcd")
+_register(lambda a, b: ops.absolute(a / _greatest_common_divisor(a, b) * b), "lcm")
+_register(operator.and_, "logical_and", dtype=BOOL)
+_register(operator.or_, "logical_or", dtype=BOOL)
+_register(operator.xor, "logical_xor", dtype=BOOL)
 aten_op("bitwise_not", "prims::bitwise_not")(operator.invert)
 
 

@@ -1,5 +1,7 @@
 """Searching, histograms and distinct elements."""
 
+from functools import partial
+
 from netkiln import ops
 from netkiln.base import dtypes
 from netkiln.base.dtypes import FLOAT32, FLOAT64, INT32, INT64
@@ -127,18 +129,12 @@ def unique_without_counts(x: Value, sorted: bool = True, inverse: bool = False) 
     return unique(x, sorted, inverse)[:2]
 
 
-@aten_op("unique_dim")
-def unique_slices(
-    x: Value, axis: int, sorted: bool = True, inverse: bool = False, counts: bool = False
-) -> tuple[Value, Value, Value]:
-    return _distinct(x, axis, sort=True)
+def unique_slices(sort: bool, x: Value, axis: int, *ignored_flags: bool) -> tuple[Value, Value, Value]:
+    return _distinct(x, axis, sort)
 
 
-@aten_op("unique_dim_consecutive")
-def unique_consecutive_slices(
-    x: Value, axis: int, inverse: bool = False, counts: bool = False
-) -> tuple[Value, Value, Value]:
-    return _distinct(x, axis, sort=False)
+aten_op("unique_dim")(partial(unique_slices, True))
+aten_op("unique_dim_consecutive")(partial(unique_slices, False))
 
 
 @aten_op("unique_consecutive")

@@ -23,7 +23,6 @@ from netkiln.frontends.aten.registry import aten_op
 from netkiln.ir import Dim, Size, Value, dim
 from netkiln.ops.dynamic import read_sizes
 from netkiln.ops.numerics import floored_quotient, is_finite
-from netkiln.ops.selection import nonzero
 
 
 @aten_op("_to_copy", "prims::convert_element_type")
@@ -148,13 +147,3 @@ def linspace(start: Operand, end: Operand, steps: Size, *, dtype: torch.dtype | 
 @aten_op("logspace")
 def logspace(start: Operand, end: Operand, steps: Size, base: float = 10, *, dtype: torch.dtype | None = None) -> Value:
     return ops.cast(base ** _evenly(start, end, steps, from_torch(dtype)), from_torch(dtype))
-
-
-@aten_op("tril_indices")
-def tril_indices(rows: Size, columns: Size, offset: int = 0, *, dtype: torch.dtype | None = None) -> Value:
-    return ops.cast(nonzero(ops.iota(columns) - ops.iota(rows)[:, None] <= offset, 0), from_torch(dtype, INT64))
-
-
-@aten_op("triu_indices")
-def triu_indices(rows: Size, columns: Size, offset: int = 0, *, dtype: torch.dtype | None = None) -> Value:
-    return ops.cast(nonzero(ops.iota(columns) - ops.iota(rows)[:, None] >= offset, 0), from_torch(dtype, INT64))

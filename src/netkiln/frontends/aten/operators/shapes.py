@@ -1,22 +1,23 @@
 """Views, and other operators that change a shape. In a graph a view and its `_copy` are the same."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+
+import torch
 
 from netkiln import ops
+from netkiln.base.dtypes import INT64
 from netkiln.frontends.aten.arguments import at_least, at_least_1d, axes_of, axis_of, flat, require
-from netkiln.frontends.aten.dtypes import Weak, tensor_of
-from netkiln.frontends.aten.registry import aten_op
+from netkiln.frontends.aten.dtypes import Weak, from_torch, tensor_of
+from netkiln.frontends.aten.registry import Lowering, aten_op
 from netkiln.ir import Size, Value, dim
 from netkiln.ops.dynamic import with_shape
 from netkiln.ops.indexing import positions, windows
 from netkiln.ops.movement import tile
 from netkiln.ops.numerics import floored_remainder
+from netkiln.ops.selection import nonzero
 
-_Lowering = TypeVar("_Lowering", bound=Callable[..., Any])
 
-
-def view_op(name: str, *others: str) -> Callable[[_Lowering], _Lowering]:
+def view_op(name: str, *others: str) -> Callable[[Lowering], Lowering]:
     return aten_op(name, f"{name}_copy", *others)
 
 
@@ -124,19 +125,22 @@ def roll(x: Value, shifts: Sequence[Size | Weak], axes: Sequence[int] = ()) -> V
     return ops.reshape(rows, x.shape)
 
 
-def _triangle(x: Value, kept: Callable[[Value], Value]) -> Value:
-    require(x.rank >= 2, "the input tensor must have at least 2 dimensions")
-    return ops.where(kept(positions(x.shape, -1) - positions(x.shape, -2)), x, 0)
+def _register_triangle(name: str, is_kept: Callable[[Value, Size], Value]) -> None:
+    """`is_kept` compares the diagonal that an element is on with the one at the triangle's edge."""
+
+    @aten_op(name)
+    def triangle(x: Value, diagonal: Size = 0) -> Value:
+        require(x.rank >= 2, "the input tensor must have at least 2 dimensions")
+        return ops.where(is_kept(positions(x.shape, -1) - positions(x.shape, -2), diagonal), x, 0)
+
+    @aten_op(f"{name}_indices")
+    def indices(rows: Size, columns: Size, offset: int = 0, *, dtype: torch.dtype | None = None) -> Value:
+        kept = is_kept(ops.iota(columns) - ops.iota(rows)[:, None], offset)
+        return ops.cast(nonzero(kept, 0), from_torch(dtype, INT64))
 
 
-@aten_op("tril")
-def tril(x: Value, diagonal: Size = 0) -> Value:
-    return _triangle(x, lambda offset: offset <= diagonal)
-
-
-@aten_op("triu")
-def triu(x: Value, diagonal: Size = 0) -> Value:
-    return _triangle(x, lambda offset: offset >= diagonal)
+_register_triangle("tril", lambda offset, edge: offset <= edge)
+_register_triangle("triu", lambda offset, edge: offset >= edge)
 
 
 def _diagonal_axes(rank: int, first: int, second: int) -> list[int]:
