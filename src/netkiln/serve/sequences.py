@@ -46,9 +46,8 @@ class SequenceScheduler(Scheduler):
         self._is_direct = not settings.HasField("oldest")
         self._delay = (settings.direct if self._is_direct else settings.oldest).max_queue_delay_microseconds / 1e6
         self._most = max(config.max_batch_size, 1)
-        slots = self._most if self._is_direct else settings.oldest.max_candidate_sequences or self._most
+        self._slot_count = self._most if self._is_direct else settings.oldest.max_candidate_sequences or self._most
         self._slots: list[dict[int, _Sequence]] = [{} for _ in instances]
-        self._slot_count = slots
         self._open: dict[int | str, _Sequence] = {}
         self._backlog: deque[_Sequence] = deque()
         self._flags: list[tuple[str, str, Array]] = []

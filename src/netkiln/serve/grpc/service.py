@@ -16,7 +16,7 @@ from netkiln.serve.grpc.translation import parse, read_request, values_of, write
 from netkiln.serve.messages import Response, ServeError, Status
 from netkiln.serve.protocol import access, descriptions
 from netkiln.serve.protocol.classification import Classifier
-from netkiln.serve.protocol.parameters import NO_SHARED_MEMORY, as_flag, load_arguments
+from netkiln.serve.protocol.parameters import as_flag, load_arguments, no_shared_memory
 from netkiln.serve.protocol.tensors import brief
 from netkiln.serve.settings import Settings
 
@@ -61,7 +61,7 @@ class Service:
         }
         for kind in ("System", "Cuda"):  # clients tidy up shared memory even when they use none
             methods[f"{kind}SharedMemoryStatus"] = methods[f"{kind}SharedMemoryUnregister"] = lambda _: {}
-            methods[f"{kind}SharedMemoryRegister"] = _no_shared_memory
+            methods[f"{kind}SharedMemoryRegister"] = no_shared_memory
         tasks: dict[str, Answering] = {_PREFIX + name: _unary(name, method) for name, method in methods.items()}
         tasks |= {_PREFIX + "ModelStreamInfer": self._stream, _HEALTH_CHECK: self._check_health}
         return {
@@ -133,7 +133,3 @@ def _unary(name: str, method: Callable[[Any], Fields | Awaitable[Fields]]) -> An
 
 async def _readiness(probing: Awaitable[bool]) -> Fields:
     return {"ready": await probing}
-
-
-def _no_shared_memory(asked: Any) -> Fields:
-    raise ServeError(NO_SHARED_MEMORY, Status.UNSUPPORTED)

@@ -16,7 +16,7 @@ from netkiln.serve.http.inference import Inference
 from netkiln.serve.http.reading import member, read_json
 from netkiln.serve.messages import ServeError, Status
 from netkiln.serve.protocol import descriptions
-from netkiln.serve.protocol.parameters import NO_SHARED_MEMORY, as_flag, load_arguments
+from netkiln.serve.protocol.parameters import as_flag, load_arguments, no_shared_memory
 from netkiln.serve.protocol.tensors import brief
 
 # A name may hold a slash here, so that the core can say what is wrong with it.
@@ -44,7 +44,7 @@ class Routes:
             # Clients tidy up shared memory even when they use none.
             ("GET", _SHARED_MEMORY + "/status", _no_regions),
             ("POST", _SHARED_MEMORY + "/unregister", _succeed),
-            ("POST", _SHARED_MEMORY + "/register", _no_shared_memory),
+            ("POST", _SHARED_MEMORY + "/register", no_shared_memory),
         ]
         self._table = [(methods.split(), re.compile(f"(?:{path})/?"), handler) for methods, path, handler in table]
         self.find = lru_cache(maxsize=256)(self._find)
@@ -107,10 +107,6 @@ async def _succeed(call: Call) -> Reply:
 
 async def _no_regions(call: Call) -> Reply:
     return _json([])
-
-
-async def _no_shared_memory(call: Call) -> Reply:
-    raise ServeError(NO_SHARED_MEMORY, Status.UNSUPPORTED)
 
 
 async def _absent(call: Call) -> Reply:

@@ -1,13 +1,12 @@
 """The parameters that the protocol reserves, of requests, inputs and outputs."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 from netkiln.serve.messages import Request, ServeError, Status
 from netkiln.serve.protocol.tensors import brief
 
 _FOR_TRANSPORTS = {"binary_data_output", "triton_enable_empty_final_response"}
-NO_SHARED_MEMORY = "this server has no shared-memory extension; send tensors in the request, as binary data"
 
 
 def set_parameters(request: Request, parameters: Mapping[str, Any]) -> None:
@@ -42,9 +41,14 @@ def as_count(name: str, value: object) -> int:
     return value
 
 
+def no_shared_memory(asked: object) -> NoReturn:
+    problem = "this server has no shared-memory extension; send tensors in the request, as binary data"
+    raise ServeError(problem, Status.UNSUPPORTED)
+
+
 def refuse_shared_memory(parameters: Mapping[str, Any]) -> None:
     if "shared_memory_region" in parameters:
-        raise ServeError(NO_SHARED_MEMORY, Status.UNSUPPORTED)
+        no_shared_memory(parameters)
 
 
 def load_arguments(parameters: Mapping[str, Any]) -> tuple[str | None, dict[str, bytes] | None]:

@@ -2,6 +2,7 @@
 
 import sys
 from enum import IntEnum
+from functools import partial
 
 from netkiln.serve.python import caller
 from netkiln.serve.python.api.arguments import as_str
@@ -19,18 +20,7 @@ class Logger:
             model = f"[{caller.current.model}] " if caller.current else ""
             sys.stderr.write(f"{model}{level.name.lower()}: {as_str(message)}\n")
 
-    @staticmethod
-    def log_info(message: str | bytes) -> None:
-        Logger.log(message, Logger.INFO)
-
-    @staticmethod
-    def log_warn(message: str | bytes) -> None:
-        Logger.log(message, Logger.WARNING)
-
-    @staticmethod
-    def log_error(message: str | bytes) -> None:
-        Logger.log(message, Logger.ERROR)
-
-    @staticmethod
-    def log_verbose(message: str | bytes) -> None:
-        Logger.log(message, Logger.VERBOSE)
+    log_info = staticmethod(partial(log, level=INFO))
+    log_warn = staticmethod(partial(log, level=WARNING))
+    log_error = staticmethod(partial(log, level=ERROR))
+    log_verbose = staticmethod(partial(log, level=VERBOSE))
