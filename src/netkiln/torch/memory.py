@@ -112,9 +112,7 @@ def span(shape: Sequence[int], strides: Sequence[int]) -> int:
 
 
 def host_view(tensor: Tensor) -> Tensor:
-    """A CPU tensor on the same bytes. It keeps them alive, unless `tensor` is resized."""
-    if tensor.is_cpu:
-        return tensor
+    """A CPU tensor on the bytes of one on the device. It keeps them alive, unless `tensor` is resized."""
     checked_address(tensor)
     own = tensor.untyped_storage()
     storage: Any = _storage_at(own.data_ptr(), CPU, own.nbytes())
