@@ -12,10 +12,12 @@ from netkiln import lang
 from netkiln.cli.app import app
 from netkiln.lang import functions
 from netkiln.remote.board import Board
+from netkiln.runtime.session import Session
+from netkiln.text import TextModel
 
 PINNED = Path(__file__).with_name("public_interface.txt")
-MODULES = ["", ".ops", ".params", ".onnx_backend", ".extend", ".torch", ".torch.fused", ".serve.cluster"]
-CLASSES = [nk.Model, Board]
+MODULES = ["", ".ops", ".params", ".onnx_backend", ".extend", ".torch", ".torch.fused", ".serve.cluster", ".text"]
+CLASSES = [nk.Model, Board, Session, TextModel]
 FOR_KERNELS = [
     *(lang.Kernel.constant, lang.Kernel.lane_numbers, lang.Kernel.loop, lang.Kernel.variable, lang.Kernel.when),
     *(lang.Pointer.load, lang.Pointer.store, lang.Target.lanes, lang.Expr.to, lang.Expr.fold_lanes),
@@ -48,11 +50,13 @@ def interface():
 
 
 def entries(lines):
-    """A command's flags count one by one, so that a new flag is a new line and no old line changes."""
+    """Flags and keywords count one by one, so that a new one is a new line and no old line changes."""
     for line in lines:
         if line.startswith("netkiln "):
             _, command, *flags = line.split()
             yield from (f"netkiln {command} {flag}" for flag in ["", *flags])
+        elif keywords := re.fullmatch(r"([\w.]+\(.*\*), (.*)\)", line):
+            yield from (f"{keywords[1]}, {each})" for each in re.split(r", (?=\w+=|\*\*)", keywords[2]))
         else:
             yield line
 

@@ -13,8 +13,7 @@ import netkiln as nk
 from tests.frontends.onnx_models import assert_same
 
 FAULTS = Path(os.environ["NETKILN_REFERENCE"], "faults").absolute()
-NEED_LANGUAGE_MODELS = "*_weights_swell.py"
-SCRIPTS = sorted(script for script in FAULTS.glob("*.py") if not script.match(NEED_LANGUAGE_MODELS))
+SCRIPTS = sorted(FAULTS.glob("*.py"))
 CASES = sorted(model.parent for model in FAULTS.glob("*/model.onnx"))
 
 

@@ -39,14 +39,14 @@ def seeds() -> list[bytes]:
     kiln.write(Artifact(MANIFEST, b"code", b"pool", np.arange(8, dtype=np.uint8)), path := as_file(b""))
     whole = path.read_bytes()
     manifest = whole[whole.index(b'{"target"') : whole.index(b"codepool")]
-    return [join(AS_IS, whole), join(WITH_CHECKSUM, whole), join(SECTIONS, manifest, b"code", b"pool", bytes(8))]
+    return [join(AS_IS, whole), join(WITH_CHECKSUM, whole), join(SECTIONS, manifest, b"code", b"pool", b"", bytes(8))]
 
 
 def file_of(data: bytes) -> bytes:
     mode, contents = min(mode_of(data), SECTIONS), data[1:]
     if mode == SECTIONS:
-        *sections, weights = parts = split(data, 4)
-        front = struct.pack("<8sII4Q", kiln.MAGIC, kiln.VERSION, 0, *map(len, parts)) + b"".join(sections)
+        *sections, weights = parts = split(data, 5)
+        front = struct.pack("<8sII5Q", kiln.MAGIC, kiln.VERSION, 0, *map(len, parts)) + b"".join(sections)
         contents = front + bytes(-len(front) % 4096) + weights
     return contents if mode == AS_IS else contents[:12] + struct.pack("<I", zlib.crc32(contents[16:])) + contents[16:]
 
@@ -63,7 +63,10 @@ def parse(data: bytes) -> None:
     shapes = [(1,) * len(each.shape) for each in manifest.inputs]
     context = ArrayContext(manifest, _NO_POOL)
     context.set_shapes(shapes)
-    context.prepare([None] * len(shapes))
+    context.prepare([None] * len(shapes), {})
     if manifest.checks:
         failed_check(manifest, len(manifest.checks), [0, 1], shapes)
-    assert Sources("model", manifest).binding(b"", 0).isascii()
+    with suppress(Error):
+        artifact.attachments()
+    with suppress(Error):
+        assert Sources("model", manifest).binding(b"", 0).isascii()

@@ -39,7 +39,7 @@ def scaler(factor, size=4):
 def test_the_public_interface_is_what_was_promised():
     assert nk.__all__ == ["Error", "Graph", "Model", "compile", "connect", "load", "ops", "params", "quantize"]
     assert list(inspect.signature(nk.compile).parameters) == [
-        *["model", "target", "shapes", "threads", "precision", "outputs", "cache"]
+        *["model", "target", "shapes", "threads", "precision", "outputs", "weights", "state", "cache"]
     ]
 
 

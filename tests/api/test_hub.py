@@ -36,7 +36,8 @@ class Hub(ThreadingHTTPServer):
 
 class Handler(BaseHTTPRequestHandler):
     def do_HEAD(self):
-        owner, repo, _, revision, name = map(unquote, self.path[1:].split("/", 4))
+        path = self.path.removeprefix("/api/models") + "/revision/main/" * self.path.startswith("/api")
+        owner, repo, _, revision, name = map(unquote, path[1:].split("/", 4))
         self.server.requests.append((revision, name))
         commit = self.server.branches.get(revision, revision)
         data = self.server.commits.get(commit, {}).get(name)
@@ -131,7 +132,9 @@ def test_load_quantize_and_the_commands_take_an_address(hub, netkiln, monkeypatc
     ("address", "words"),
     [
         ("hf://", "hf://owner/repo/file.onnx"),
-        ("hf://owner/repo", "names no file"),
+        ("hf://datasets/owner/repo", "names no file"),
+        ("hf://owner/other", "no such repository"),
+        ("hf://owner/gated", "is gated"),
         ("hf://owner/no good/model.onnx", "hf://owner/repo/file.onnx"),
         ("hf://owner/other/model.onnx", "no such repository"),
         ("hf://owner/gated/model.onnx", "is gated"),

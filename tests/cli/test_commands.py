@@ -115,7 +115,8 @@ def test_bad_input_gives_one_message(netkiln, files, arguments, words):
 
 def test_an_error_exits_without_a_traceback(tmp_path):
     done = subprocess.run([sys.executable, "-m", "netkiln", "inspect", tmp_path], capture_output=True, text=True)
-    assert (done.returncode, done.stdout, done.stderr) == (1, "", f"error: '{tmp_path}' is a folder, not a file\n")
+    message = f"error: '{tmp_path}' is a folder, but not a checkpoint: it has no config.json\n"
+    assert (done.returncode, done.stdout, done.stderr) == (1, "", message)
 
 
 def test_inspect_shows_fusions_and_memory(netkiln):

@@ -22,8 +22,8 @@ from netkiln.runtime.executable import Executable
 
 def announcing(self, *arguments, start=Executable.__init__):
     start(self, *arguments)
-    entry = self._entry
-    self._entry = lambda words: (print("ready", flush=True), entry(words))[1]
+    entry = self._code.entry
+    self._code.entry = lambda words: (print("ready", flush=True), entry(words))[1]
 
 Executable.__init__ = announcing
 """

@@ -10,6 +10,8 @@ from netkiln import ops
 from netkiln.base.errors import CheckKind
 from netkiln.formats import kiln
 from netkiln.runtime import loader
+from tests.decoders import calls_of, grouped_decoder, logits_of, peer_logits
+from tests.frontends.onnx_models import assert_same
 
 STORED = Path(__file__).with_name("stored")
 WEIGHTS = np.arange(12, dtype=np.float32).reshape(3, 4)
@@ -60,6 +62,14 @@ def test_checks_keep_their_kinds(path):
 def test_a_file_of_each_format_version_runs(version, model):
     architecture = model.artifact.manifest.triple.split("-")[0]
     assert_works(nk.load(STORED / f"version{version}-{architecture}.kiln", threads=2))
+
+
+def test_a_stored_kv_cache_and_its_texts_work(model):
+    """It was compiled from `grouped_decoder`, with the attachment below."""
+    architecture = model.artifact.manifest.triple.split("-")[0]
+    stored, calls = nk.load(STORED / f"version2-state-{architecture}.kiln"), calls_of(70, 1, 2)
+    assert_same(logits_of(stored.session(), calls), peer_logits(grouped_decoder(), calls), atol=1e-4)
+    assert stored.artifact.attachments() == {"settings": "é"}
 
 
 def test_a_loaded_model_saves_to_the_same_bytes_even_over_itself(path):

@@ -102,9 +102,15 @@ def test_state_that_no_output_reads_is_left_out():
     assert_agrees(nk.compile(torch.export.export(Function(norm), (x,))), norm, x)
 
 
-def test_a_model_that_keeps_state_is_refused():
-    with pytest.raises(nk.Error, match="Export it in eval mode"):
-        nk.compile(torch.export.export(nn.utils.parametrizations.spectral_norm(nn.Linear(2, 2)), (torch.randn(3, 2),)))
+def test_a_layer_that_changes_its_buffers_runs_in_a_session():
+    layer, x = nn.utils.parametrizations.spectral_norm(nn.Linear(9, 9)), torch.randn(3, 9)
+    layer.parametrizations.weight[0]._v.normal_()
+    session = nk.compile(torch.export.export(layer, (x,))).session()
+    for _ in range(3):
+        np.testing.assert_allclose(session.run({"input": x.numpy()})["output"], layer(x).detach(), atol=1e-5)
+
+
+def test_a_module_must_be_exported():
     with pytest.raises(nk.Error, match=r"Pass torch\.export\.export"):
         nk.compile(nn.ReLU())
 

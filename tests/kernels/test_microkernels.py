@@ -1,6 +1,7 @@
 """The one suite that every microkernel runs, on each kind of CPU that it names."""
 
 import re
+from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
@@ -13,12 +14,14 @@ from netkiln.base.features import host_features
 from netkiln.compiler import Build
 from netkiln.compiler.lower import conv, packing
 from netkiln.kernels.gemm import micro
+from netkiln.kernels.gemm.blocks import BlockFormat
 from netkiln.kernels.gemm.microkernel import Cpu
 from netkiln.lang.target import NAMED
 from netkiln.lang.targets import host, resolve
 from netkiln.ops.quantization import centred
 from netkiln.ops.reference import evaluate
-from tests.support import assert_close, emulated, graph_of
+from netkiln.ops.weights import block_weights, round_blocks
+from tests.support import assert_close, emulated, graph_of, kinds_in
 
 BASES = {
     ("x86_64", 128): "x86-64-v2",
@@ -90,9 +93,9 @@ def products(microkernel):
     return graph, [{name: hardest(shape, stored).astype(stored) for name, shape in each.items()} for each in shapes]
 
 
-def assert_right(model, graph, feeds):
+def assert_right(model, graph, feeds, tolerance=1e-7):
     for feed in feeds:
-        assert_close(model.run(feed), evaluate(graph, feed), tolerance=1e-7)
+        assert_close(model.run(feed), evaluate(graph, feed), tolerance)
 
 
 @pytest.mark.parametrize("microkernel", micro.MICROKERNELS, ids=name_of)
@@ -107,13 +110,16 @@ def test_the_instructions_are_emitted_and_give_exact_sums_where_they_can_run(mic
     target = target_for(cpu)
     assert microkernel.runs_on(target)
     force(microkernel)
-    graph, feeds = products(microkernel)
+    assert_right_on(target, cpu, microkernel, *products(microkernel))
+
+
+def assert_right_on(target, cpu, microkernel, graph, feeds, tolerance=1e-7):
     assert len(re.findall(microkernel.instruction, str(Build(graph, target).emitted))) >= 32
     if cpu.architecture != host().architecture and cpu.architecture != "x86_64":
         with nk.connect(f"qemu://{BASES[cpu.architecture, cpu.vector_bits]}") as board:
-            assert_right(board.load(nk.compile(graph, target=target)), graph, feeds)
+            assert_right(board.load(nk.compile(graph, target=target)), graph, feeds, tolerance)
     elif cpu.architecture == host().architecture and set(target.features) <= host_features():
-        assert_right(nk.compile(graph, target=target), graph, feeds)
+        assert_right(nk.compile(graph, target=target), graph, feeds, tolerance)
 
 
 @pytest.mark.parametrize(("microkernel", "cpu"), SPECIFIC, ids=name_of)
@@ -123,3 +129,53 @@ def test_a_microkernel_is_chosen_where_it_is_the_cheapest(microkernel, cpu):
 
     assert micro.cheapest(target_for(cpu), has_its_types) == microkernel
     assert not microkernel.runs_on(NAMED["riscv64"])
+
+
+def block_products(microkernel):
+    """Each width that it takes, in blocks of three sizes, with each kind of zero point. One matrix is also a table."""
+    x, ids, results = ops.placeholder("x", ["n", 200]), ops.placeholder("ids", ["n"], "int64"), []
+    kinds = [(32, dtypes.FLOAT16, None), (16, dtypes.FLOAT32, dtypes.UINT8), (128, dtypes.FLOAT16, dtypes.FLOAT32)]
+    for number, (size, scale, zero_point) in enumerate(kinds):
+        bits = microkernel.bits[(number + 1) % len(microkernel.bits)]
+        format, shape, rng = BlockFormat(bits, size), (37, -(-200 // size)), np.random.default_rng(number)
+        levels = ops.constant(hardest((*shape, format.level_bytes), dtypes.UINT8))
+        zero_points = ops.constant((rng.random(shape) * 2**bits).astype(zero_point)) if zero_point else None
+        scales = ops.constant((rng.standard_normal(shape) / 2**bits).astype(scale))
+        matrix = block_weights(levels, scales, zero_points, bits=bits, depth=200)
+        left = round_blocks(x, block=format.run) if microkernel.left == dtypes.INT8 else x
+        results += [left @ ops.transpose(matrix, [1, 0]), *([] if number else [ops.take(matrix, ids, 0)])]
+    feeds = [
+        {"x": hardest((n, 200), dtypes.FLOAT32).astype(np.float32) * 1.27, "ids": np.arange(n) * 3}
+        for n in (0, 1, 2, 11)
+    ]
+    for feed in feeds:
+        feed["x"] = feed["x"].round()  # so that no level lies halfway
+        feed["x"][:, ::16] = 127
+    return graph_of(*results), feeds
+
+
+@pytest.fixture
+def force_blocks(monkeypatch):
+    return lambda microkernel: monkeypatch.setattr(micro, "BLOCK_MICROKERNELS", [microkernel])
+
+
+@pytest.mark.parametrize("target", ["host", "powerpc"])
+@pytest.mark.parametrize("microkernel", [each for each in micro.BLOCK_MICROKERNELS if not each.cpus], ids=name_of)
+def test_portable_blocks_are_right_in_either_byte_order(microkernel, target, force_blocks):
+    force_blocks(microkernel)
+    graph, feeds = block_products(microkernel)
+    model = nk.compile(graph, target=target)
+    assert kinds_in(model).count("MatMul") == 3
+    assert model.artifact.weights.nbytes < 3 * 37 * 200 * 2.5
+    with nullcontext() if target == "host" else nk.connect("qemu://powerpc") as board:
+        assert_right(board.load(model) if board else model, graph, feeds, 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("microkernel", "cpu"), [(each, cpu) for each in micro.BLOCK_MICROKERNELS for cpu in each.cpus], ids=name_of
+)
+def test_the_instructions_for_blocks_are_emitted_and_right_where_they_can_run(microkernel, cpu, force_blocks):
+    target = target_for(cpu)
+    assert micro.for_blocks(target, BlockFormat(microkernel.bits[-1]), dtypes.INT8).cost <= microkernel.cost
+    force_blocks(microkernel)
+    assert_right_on(target, cpu, microkernel, *block_products(microkernel), 1e-5)

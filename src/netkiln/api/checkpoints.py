@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from netkiln.base.errors import FileError, InputError
 from netkiln.base.extras import missing_extra
 from netkiln.base.lazy import cached_property
+from netkiln.base.pages import release_free_memory
 from netkiln.ir import Graph
 from netkiln.passes.specialise import with_input_shapes
 
@@ -51,7 +52,9 @@ class CheckpointSource:
         _versions()
         from netkiln.frontends.checkpoint import import_checkpoint
 
-        return import_checkpoint(self.folder)
+        graph = import_checkpoint(self.folder)
+        release_free_memory()  # of the trace
+        return graph
 
     def graph(self, request: "Request") -> Graph:
         graph = self._graph

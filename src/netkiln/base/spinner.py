@@ -14,5 +14,5 @@ def spinner(activity: str) -> Iterator[Callable[[str], None]]:
     from rich.console import Console
     from rich.text import Text
 
-    with Console(stderr=True).status(Text(activity)) as status:
+    with Console(file=sys.stderr).status(Text(activity)) as status:
         yield lambda activity: status.update(Text(activity))

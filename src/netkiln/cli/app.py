@@ -112,6 +112,31 @@ def bench(
         bench_model(job, seconds, profile, html, trace, as_json)
 
 
+@app.command(epilog="Example: netkiln chat hf://HuggingFaceTB/SmolLM2-135M-Instruct --weights int8")
+def chat(
+    model: Annotated[
+        Path, typer.Argument(metavar="MODEL", help="hf://owner/repo, a checkpoint's folder, or its .kiln.")
+    ],
+    prompt: Annotated[str | None, typer.Option(metavar="TEXT", help="Answer this, and end.")] = None,
+    system: Annotated[str | None, typer.Option(metavar="TEXT", help="The system message.")] = None,
+    weights: options.Weights = None,
+    max_tokens: Annotated[int | None, typer.Option(help="The most tokens in a reply.")] = None,
+    temperature: Annotated[float | None, typer.Option(help="0 takes the likeliest token each time.")] = None,
+    top_k: Annotated[int | None, typer.Option(help="Draw among this many of the likeliest tokens.")] = None,
+    top_p: Annotated[float | None, typer.Option(help="Draw among the likeliest that add up to this.")] = None,
+    repetition_penalty: Annotated[float | None, typer.Option(help="Above 1, repeats are less likely.")] = None,
+    seed: Annotated[int | None, typer.Option(help="Makes the draws repeatable.")] = None,
+    threads: options.Threads = None,
+) -> None:
+    """Talk with a language model. The options' defaults are its checkpoint's."""
+    from netkiln.cli import chatting
+    from netkiln.cli.sources import ModelFile
+
+    drawing = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
+    sampling = {**drawing, "max_tokens": max_tokens, "repetition_penalty": repetition_penalty}
+    chatting.chat(ModelFile(model, options.Compiling(weights=weights)), prompt, system, threads, sampling)
+
+
 @app.command(epilog="Example: netkiln quantize resnet.onnx --samples photos -o resnet.kiln")
 @options.with_groups
 def quantize(
@@ -124,6 +149,9 @@ def quantize(
     shape: options.Shapes = None,
     precision: options.Precision = None,
     operators: options.Operators = None,
+    weights: Annotated[
+        str | None, typer.Option(metavar="int4|int8", help="Quantize only the weights. Samples may be .txt files.")
+    ] = None,
     as_json: options.Json = False,
 ) -> None:
     """Quantize a model to int8, report what that cost, and write OUT.kiln and OUT.calibration.json."""
@@ -133,7 +161,7 @@ def quantize(
 
     preprocessing = parse_preprocessing(*pictures)
     file = ModelFile(model, options.Compiling(shape, precision=precision, operators=operators))
-    quantize_model(file, samples, preprocessing, output, method, target, as_json)
+    quantize_model(file, samples, preprocessing, output, method=method, weights=weights, target=target, as_json=as_json)
 
 
 @app.command(epilog="Example: netkiln agent --port 9090 --launcher qemu-ppc")
@@ -183,8 +211,8 @@ def compat(
     arguments: Annotated[list[str] | None, typer.Argument(metavar="[ARGS]...", help="The script's arguments.")] = None,
 ) -> None:
     """Run a Python script, with netkiln behind the names of TVM, NNVM and torch_npu."""
-    from netkiln.cli.interrupts import leave_to_the_script
+    from netkiln.cli.interrupts import let_interrupts_be_caught
     from netkiln.compat.script import run_script
 
-    leave_to_the_script()
+    let_interrupts_be_caught()
     run_script(script, arguments or [])

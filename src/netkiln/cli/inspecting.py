@@ -66,8 +66,8 @@ def _report(manifest: Manifest, weight_bytes: int, operators: Counter[str] | Non
 
     return {
         "target": manifest.target,
-        "inputs": list(map(describe, manifest.inputs)),
-        "outputs": list(map(describe, manifest.outputs)),
+        "inputs": list(map(describe, manifest.user_inputs)),
+        "outputs": list(map(describe, manifest.user_outputs)),
         "operators": None if operators is None else dict(operators.most_common()),
         "kernels": [kernel._asdict() for kernel in manifest.kernels],
         "memory": {"weight_bytes": weight_bytes, "arena_bytes": manifest.arena_bytes},

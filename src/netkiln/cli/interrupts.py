@@ -22,8 +22,8 @@ _raised = threading.Event()
 _may_be_caught = threading.Event()
 
 
-def leave_to_the_script() -> None:
-    """A user's script may catch the `KeyboardInterrupt` and go on. It is ended only if none could be raised."""
+def let_interrupts_be_caught() -> None:
+    """A chat or a script may catch the `KeyboardInterrupt` and go on. It is ended only if none could be raised."""
     _may_be_caught.set()
 
 

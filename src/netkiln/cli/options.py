@@ -25,6 +25,7 @@ Operators = Annotated[
     list[Path] | None, typer.Option(metavar="FILE.py", help="First run this file, which defines operators of your own.")
 ]
 Weights = Annotated[str | None, typer.Option(metavar="int4|int8", help="Quantize the weights, in blocks.")]
+Threads = Annotated[int | None, typer.Option(help="The most threads to use.  [default: one for each core]")]
 Target = Annotated[str, typer.Option(help="The CPU to compile for, such as x86-64-v3.")]
 Html = Annotated[
     Path | None, typer.Option(metavar="FILE", help="Also write a page with the fused graph, its times and a roofline.")
@@ -75,7 +76,7 @@ class Running(NamedTuple):
         typer.Option("--input", "-i", metavar="FILE.npz | NAME=FILE ...", help="The arrays or pictures to run on."),
     ] = None
     pictures: Pictures = Pictures()
-    threads: Annotated[int | None, typer.Option(help="The most threads to use.  [default: one for each core]")] = None
+    threads: Threads = None
     on: Annotated[
         str | None, typer.Option(metavar="URL", help="Run on a board: qemu://ARCH, ssh://user@host or tcp://host:port.")
     ] = None

@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
-from netkiln.api.model import CompiledModel, Model
+from netkiln.api.model import ArtifactModel, CompiledModel, Model
 from netkiln.base.dtypes import Array
 from netkiln.cli.arrays import inputs_for
 from netkiln.cli.display import node_list, note, progress, say, say_json, say_table
 from netkiln.cli.jobs import Job
 from netkiln.cli.outputs import check_outputs
+from netkiln.cli.rates import is_decoder, token_rates
 from netkiln.formats.kiln import Manifest
 from netkiln.ir.types import format_shape
 from netkiln.report.profile import median_times
@@ -77,6 +78,9 @@ def bench_model(job: Job, seconds: float, profile: bool, html: Path | None, trac
     inputs = inputs_for(model, job.inputs, job.file.shapes)
     run = measure(model, inputs, seconds, is_local=not job.board, profile=bool(profile or html or trace))
     report = {"shapes": run.shapes, "threads": run.threads, "runs": len(run.times), "milliseconds": run.milliseconds}
+    if isinstance(model, ArtifactModel) and is_decoder(run.manifest):
+        with progress("Measuring prompts and steps"):
+            report["decoder"] = token_rates(model, seconds)
     if profile:
         kernels = zip(run.manifest.kernels, median_times(run.timers), strict=True)
         report["kernels"] = [{**kernel._asdict(), **time._asdict()} for kernel, time in kernels]
@@ -111,3 +115,6 @@ def _say_report(report: dict[str, Any]) -> None:
     say("Inputs: " + ", ".join(f"{name} {format_shape(shape)}" for name, shape in report["shapes"].items()))
     times = ", ".join(f"{name} {value:.3f} ms" for name, value in report["milliseconds"].items())
     say(f"Latency: {times} ({report['runs']} runs, threads: {report['threads']})")
+    if rates := report.get("decoder"):
+        say(f"Prompt: {rates['prompt_per_second']:.1f} tokens/s, for {rates['prompt_tokens']} tokens")
+        say(f"Step: {rates['steps_per_second']:.1f} tokens/s, after {rates['step_after']} tokens")

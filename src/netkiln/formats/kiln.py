@@ -38,7 +38,7 @@ TOKENS = "input_ids"
 
 _START = struct.Struct("<8sII")
 _LENGTHS = {1: struct.Struct("<4Q"), 2: struct.Struct("<5Q")}
-_IMPLIED = ("attention_mask", "position_ids", "cache_position", "use_cache_branch")
+IMPLIED = ("attention_mask", "position_ids", "cache_position", "use_cache_branch")
 _PAGE = 4096
 
 
@@ -113,7 +113,7 @@ class Manifest:
         grows = self.page_bytes or any(each.axis is not None for each in self.state)
         if not grows or TOKENS not in self.by_name or len(self.by_name[TOKENS].shape) != 2:
             return ()
-        return tuple(each.name for each in self.inputs if each.name in _IMPLIED and each.name not in self.hidden)
+        return tuple(each.name for each in self.inputs if each.name in IMPLIED and each.name not in self.hidden)
 
     @cached_property
     def user_inputs(self) -> tuple[TensorInfo, ...]:

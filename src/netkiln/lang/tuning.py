@@ -19,7 +19,7 @@ class Tuning:
     cycles_per_far_line: float = 1.0  # from beyond the second-level cache, with prefetching
     memory_bytes_per_cycle: int = 6
     unhidden_share: float = 0.3  # of the shorter of arithmetic and reading, when they overlap
-    prefetch_bytes: int = 4096  # how far ahead a single stream asks for its lines
+    prefetch_vectors: int = 32  # how far ahead a single stream asks for its lines
     l2_per_block: int = 4  # the cache is this many times a block of panels, to hold the next one and the rows too
     l2_per_rows: int = 2
     panel_reading_rows: int = 8  # reading a GEMM's panels takes as long as multiplying these

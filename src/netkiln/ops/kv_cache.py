@@ -15,6 +15,7 @@ from netkiln.base.state import SESSIONS
 from netkiln.ir import Needs, Size, TensorType, Value, dim
 from netkiln.ops.attention import Band, attention, mask_as_bias
 from netkiln.ops.core import Primitive, composite, placeholder
+from netkiln.ops.dynamic import with_shape
 from netkiln.ops.elementwise import cast, where
 from netkiln.ops.indexing import iota, scatter, take
 from netkiln.ops.movement import concat, expand_dims, full, narrow, pad_axis, reshape
@@ -110,6 +111,7 @@ def with_new_positions(past: Value | None, new: Value, starts: Value, total: Siz
     """A cache that holds each sample's past up to its start, then `new`, then zeros."""
     batch, heads, count, size = new.shape
     past = full([batch, heads, 0, size], 0, new.dtype) if past is None else past
+    past = with_shape(past, [batch, heads, past.shape[2], size], "the cache")
     capacity = dim.maximum(past.shape[2], total)
     grown = pad_axis(past, 2, 0, capacity - past.shape[2])
     kept = where(expand_dims(iota(capacity), 1) < starts, grown, 0)

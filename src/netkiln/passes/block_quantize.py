@@ -35,6 +35,7 @@ _BITS = {"int4": 4, "int8": 8}
 _LEAST_TABLE_WIDTH = 256  # a narrower table, such as one of rotations, is no embedding
 _LEAST_VOCABULARY = 16_384  # a shorter table, of positions say, is read by every input and keeps 8 bits
 _BLOCKS_AT_ONCE = 2048  # which stay in the cache through the search
+_TINY = 1e-20
 _LARGEST_SCALE = float(np.finfo(FLOAT16).max)
 # The level that a block's extreme weight is tried at, as a step from the lowest level.
 _TRIALS = {4: (0.0, -1.0, -0.75, -0.5, -0.25, 0.25, 0.5, 0.75, 1.0), 8: (0.0, 1.0, 2.0, 3.0)}
@@ -53,7 +54,7 @@ def prepared(graph: Graph) -> Graph:
 
 def quantize_weights(graph: Graph, bits: int, quantizer: Quantizer | None = None) -> Graph:
     """Of a `prepared` graph's products and embedding tables. The products round their other operand to int8."""
-    widths, done = _choose_bits(graph, bits), dict[Hashable, Value]()
+    widths, done = choose_bits(graph, bits), dict[Hashable, Value]()
 
     def quantized(stored: Stored) -> Value:
         if stored.identity not in done:
@@ -75,7 +76,7 @@ def quantize_weights(graph: Graph, bits: int, quantizer: Quantizer | None = None
     return rewrite(graph, replace)
 
 
-def _choose_bits(graph: Graph, bits: int) -> dict[Hashable, int]:
+def choose_bits(graph: Graph, bits: int) -> dict[Hashable, int]:
     """The last layer's errors reach the result undamped, so it keeps 8 bits. A router's would pick other experts."""
     nodes = list(nodes_within(graph))
     last = set(_products_behind(graph.outputs.values()))
@@ -131,8 +132,8 @@ def search_scales(weights: Stored, bits: int) -> Stored:
     return Stored(levels, weights.depth, scales, None, bits)
 
 
-def best_scales(blocks: Array, bits: int) -> Array:
-    """For each column of `blocks`. Each trial rounds, and then fits its scale by least squares."""
+def best_scales(blocks: Array, bits: int, importance: Array | None = None) -> Array:
+    """For each column of `blocks`. Each trial rounds, and fits its scale by least squares, weighted by `importance`."""
     half, low, high = 2 ** (bits - 1), blocks.min(0), blocks.max(0)
     extreme = np.where(-low > high, low, high)
     if not np.abs(extreme).max() <= _LARGEST_SCALE * (half - 1):
@@ -142,8 +143,9 @@ def best_scales(blocks: Array, bits: int) -> Array:
     for trial in _TRIALS[bits]:
         np.multiply(unit, trial - half, out=levels)
         np.rint(levels, out=levels).clip(-half, half - 1, out=levels)
-        agreement = np.einsum("ij,ij->j", levels, unit)
-        scale = agreement / np.maximum(np.einsum("ij,ij->j", levels, levels), 1)
+        weighted = levels if importance is None else levels * (importance / importance.max())
+        agreement = np.einsum("ij,ij->j", weighted, unit)
+        scale = agreement / np.maximum(np.einsum("ij,ij->j", weighted, levels), _TINY)
         gain = scale * agreement  # what it takes off the squared error
         best, best_gain = np.where(gain > best_gain, scale, best), np.maximum(gain, best_gain)
     return np.asarray((best * extreme).clip(-_LARGEST_SCALE, _LARGEST_SCALE), FLOAT16)

@@ -12,12 +12,12 @@ from netkiln.ir import Graph, Value
 from netkiln.runtime.inputs import check_inputs
 
 Inputs: TypeAlias = Mapping[str, Any]
-Samples: TypeAlias = Iterable[Inputs | tuple[str, Inputs]]
+Samples: TypeAlias = Iterable[Inputs | tuple[str, Inputs] | str]
 
 
 class Sample(NamedTuple):
     label: str
-    inputs: Inputs
+    inputs: Any  # as it was given, and `Inputs` once it is checked
 
 
 def labelled(samples: Samples) -> Iterator[Sample]:

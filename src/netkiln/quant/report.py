@@ -47,7 +47,7 @@ class Report:
             *self._table(),
             f"{count} of {len(self.layers)} layers are int8, by {self.method} on {self.samples} samples.",
             f"Against float, on {self.compared_samples} of those samples:",
-            *(f"  {name}: {_describe(agreement)}" for name, agreement in self.agreement.items()),
+            *(f"  {name}: {describe(agreement)}" for name, agreement in self.agreement.items()),
             f"Harm: {self.harm:.1%} of the results' variation, where {MOST_HARM:.0%} is allowed.",
             f"Size: {self.int8_bytes / 1e6:.3g} MB, {self.int8_bytes / self.float_bytes:.0%} of float's "
             f"{self.float_bytes / 1e6:.3g} MB.",
@@ -73,7 +73,7 @@ def make_report(float_graph: Graph, trial: Trial) -> Report:
     """Compiles both models, to weigh them and time them."""
     calibration, models = trial.calibration, (compile(float_graph), compile(trial.graph))
     inputs = max((each.inputs for each in trial.samples), key=lambda arrays: sum(a.size for a in arrays.values()))
-    float_bytes, int8_bytes = (_size(model, inputs) for model in models)
+    float_bytes, int8_bytes = (size_of(model, inputs) for model in models)
     rounds = [[_seconds(model, inputs) for model in models] for _ in range(_TIMING_ROUNDS)]
     float_seconds, int8_seconds = map(min, zip(*rounds, strict=True))
     return Report(
@@ -108,7 +108,7 @@ def layer_report(name: str, layer: Layer) -> LayerReport:
     return LayerReport(name, f"int8 {layer.activation.mode if layer.activation else 'table'}", layer.error, "")
 
 
-def _describe(agreement: Agreement) -> str:
+def describe(agreement: Agreement) -> str:
     measures = [
         ("error {:.1%}", agreement.error),
         ("cosine {:.4f}", agreement.cosine),
@@ -117,7 +117,7 @@ def _describe(agreement: Agreement) -> str:
     return ", ".join(form.format(number) for form, number in measures if number is not None) or "empty"
 
 
-def _size(model: Model, inputs: Inputs) -> int:
+def size_of(model: Model, inputs: Inputs) -> int:
     artifact = model._compiled_for(inputs).artifact
     return len(artifact.weights) + len(artifact.code)
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from netkiln.base import dtypes
 from netkiln.base.dtypes import Array
-from netkiln.base.errors import InputError
+from netkiln.base.errors import FileError, InputError
 from netkiln.base.files import PathLike
 from netkiln.formats.arrays import UNNAMED, read_arrays, with_type
 from netkiln.formats.kiln import TensorInfo
@@ -19,6 +19,19 @@ from netkiln.runtime.inputs import check_inputs
 Sample = dict[str, Array]
 
 _ARRAY_SUFFIXES = (".npy", ".npz")
+
+
+def read_texts(top: Path) -> list[str]:
+    """Of the .txt files in a folder and its subfolders, or of one."""
+    texts = []
+    for path in list_files(top, lambda path: True).wanted:
+        try:
+            texts += [path.read_text("utf-8-sig")] if path.suffix.lower() == ".txt" else []
+        except OSError as error:
+            raise FileError(f"cannot read '{path}': {error.strerror}") from None
+        except UnicodeDecodeError:
+            raise FileError(f"'{path}' is not UTF-8 text. Save it with that encoding.") from None
+    return texts
 
 
 class SampleFiles:

@@ -50,6 +50,10 @@ class Kind(IntEnum):
     PROOF = 12  # from the client a nonce and an HMAC -> PROOF with an HMAC
     DESCRIBE = 13  # -> DONE with the board's CPU in JSON
     PROGRAM = 14  # size, SHA-256 (32 bytes) -> perhaps NEED, then DONE. Later frames pass to and from the program
+    # With a runner, for the KV caches of sessions.
+    ALLOCATE = 15  # size -> DONE with an address, or 0
+    FREE = 16  # address
+    COPY = 17  # destination, source, size -> DONE
 
 
 class Frame(NamedTuple):

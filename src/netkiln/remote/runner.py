@@ -4,9 +4,11 @@ import hashlib
 import math
 import os
 import threading
+import weakref
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -21,6 +23,11 @@ from netkiln.runtime.inputs import failed_check
 Arrays = Sequence[Array | None]  # one for each of the model's inputs
 
 
+@dataclass(eq=False)
+class BoardMemory:
+    address: int
+
+
 class Runner:
     """Threads take turns. After any failure but the model's own checks, the runner is closed."""
 
@@ -29,6 +36,7 @@ class Runner:
         self._turn, self._owner = threading.RLock(), os.getpid()
         self._ending: str | None = None
         self._kept: dict[int, Array] = {}  # the bound inputs that the board holds
+        self._dropped: list[int] = []  # a finalizer cannot wait for a turn, so the next conversation frees these
         self.threads, self._word_bits = 0, 64
 
     def set_up(self, threads: int | None, timeout: float) -> int:
@@ -60,6 +68,21 @@ class Runner:
             self._answer(Kind.DONE, arrays)
             return self._receive_array((calls, 1 + 2 * len(self._manifest.kernels) * of_kernels), INT64)
 
+    def allocate(self, nbytes: int) -> BoardMemory:
+        with self._conversation():
+            self._channel.send(Kind.ALLOCATE, pack(nbytes))
+            (address,) = self._channel.receive(Kind.DONE).numbers(1)
+        if not address:
+            raise InputError(f"{nbytes:,} more bytes of a session's KV cache do not fit in the board's memory")
+        memory = BoardMemory(address)
+        weakref.finalize(memory, self._dropped.append, address)
+        return memory
+
+    def copy_memory(self, destination: int, source: int, nbytes: int) -> None:
+        with self._conversation():
+            self._channel.send(Kind.COPY, pack(destination, source, nbytes))
+            self._channel.receive(Kind.DONE)
+
     def close(self, reason: str = "it was closed") -> None:
         if os.getpid() != self._owner:  # a forked child that exits must not end its parent's model
             return
@@ -81,6 +104,8 @@ class Runner:
             if self._ending is not None:
                 raise BoardError(f"the model is no longer on {self._url}, so load it again: {self._ending}")
             try:
+                while self._dropped:
+                    self._channel.send(Kind.FREE, pack(self._dropped.pop()))
                 yield
             except InputError:
                 raise

@@ -54,6 +54,7 @@ class ArrayContext(Context):
         self._outputs, self._first_output = manifest.outputs, len(manifest.inputs)
         self._output_pools = [_OutputPool() for _ in manifest.outputs]
         self._expected_bytes = [0] * len(manifest.outputs)
+        self._growing = {each.output for each in manifest.state if each.update == "appends"}
         self._memory: list[Array | None] = [None] * manifest.buffers
         self._shapes = [shape_words(0 for _ in each.shape) for each in (*manifest.inputs, *manifest.outputs)]
         self.table = buffer_table(manifest.buffers, self._shapes)
@@ -121,7 +122,8 @@ class ArrayContext(Context):
             room -= sum(each.nbytes for each in self._memory if each is not None and each is not old)
         if nbytes > room:
             return 1
-        wanted = min(nbytes * 2, room) if keep else nbytes
+        will_grow = keep or (is_output and self._outputs[output].name in self._growing)
+        wanted = min(nbytes * 2, room) if will_grow else nbytes
         with suppress(MemoryError, OSError):
             memory = self._output_pools[output].take(wanted) if is_output else _aligned(wanted)
             if keep and old is not None:

@@ -44,6 +44,8 @@ class _Allocated(NamedTuple):
 class Executable:
     """Calls may run at once, from any threads."""
 
+    bound = _NOTHING
+
     def __init__(self, artifact: Artifact, threads: int) -> None:
         check_runs_here(artifact.manifest)
         self._code, self._threads = Code(artifact), threads
@@ -61,9 +63,8 @@ class Executable:
     ) -> dict[str, Array]:
         """Adds each kernel's nanoseconds and operations to `timers`. `seed` draws as the reference does."""
         if self.manifest.has_state:
-            return step_sessions(self, [Session(self)], [inputs], timers=timers, seed=seed, cancellation=cancellation)[
-                0
-            ]
+            options = {"timers": timers, "seed": seed, "cancellation": cancellation}
+            return step_sessions(self, [Session(self)], [inputs], **options)[0]
         return self.call(inputs, _NOTHING, timers=timers, seed=seed, cancellation=cancellation)
 
     def call(
@@ -78,11 +79,7 @@ class Executable:
         """As `Callee` describes it. The state's inputs hold addresses, so they must not come from a user."""
         if type(inputs) is not dict or inputs.keys() != self._names:
             check_names(self._inputs, inputs)
-        arrays: list[Array | None] = []
-        for each in self._inputs:
-            array = inputs.get(each.name)
-            is_ready = type(array) is np.ndarray and array.dtype == each.dtype and array.flags.carray
-            arrays.append(array if is_ready or each.name not in inputs else as_native(each, array))
+        arrays = [as_native(each, inputs[each.name]) if each.name in inputs else None for each in self._inputs]
         shapes = [None if array is None else array.shape for array in arrays]
         try:
             context = self._idle.pop()

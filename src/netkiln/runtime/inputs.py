@@ -22,6 +22,8 @@ def _quoted(names: Sequence[object]) -> str:
 
 def check_names(declared: Sequence[TensorInfo], given: object) -> None:
     names = [each.name for each in declared]
+    if type(given) is dict and list(given) == names:
+        return
     listing = f"The model's inputs are {_quoted(names)}." if names else "The model has no inputs."
     if not isinstance(given, Mapping):
         raise InputError(f"the inputs must be a dict of arrays by name, not {type(given).__name__}. {listing}")
@@ -38,6 +40,8 @@ def check_names(declared: Sequence[TensorInfo], given: object) -> None:
 def as_native(declared: TensorInfo, given: Any) -> Array:
     """A dense, aligned array in this machine's byte order. It is a copy only if it has to be."""
     name, dtype = declared.name, declared.dtype
+    if type(given) is np.ndarray and given.dtype == dtype and given.flags.carray:
+        return given
     try:
         array = np.asarray(given)
     except (RuntimeError, TypeError, ValueError) as error:

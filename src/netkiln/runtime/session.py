@@ -5,8 +5,8 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field, replace
-from typing import Any, NoReturn, Protocol
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, NoReturn, Protocol
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from netkiln.base.state import PAGE_POSITIONS, SESSIONS
 from netkiln.formats.kiln import TOKENS, Manifest
 from netkiln.runtime.inputs import FailedCheck, as_native, check_inputs
 from netkiln.runtime.pages import Allocator, Pages
-from netkiln.runtime.state import first_value, implied_input
+from netkiln.runtime.state import first_shape, implied_input
 
 _IN_USE = "the session is in use by another thread. Give each thread a session of its own, or take turns."
 _HALF_WRITTEN = "an earlier run stopped while it was changing the session's buffers in place. Call session.reset()."
@@ -28,15 +28,19 @@ class Callee(Allocator, Protocol):
     @property
     def manifest(self) -> Manifest: ...
 
+    @property
+    def bound(self) -> Mapping[str, Array]:
+        """The values of inputs that a run leaves out."""
+        ...
+
     def call(self, inputs: Mapping[str, Array], reused: Mapping[str, Array]) -> dict[str, Array]:
         """With all the manifest's inputs. An output in `reused` may be written over that array, which is an input."""
         ...
 
 
-@dataclass(frozen=True)
-class _State:
+class _State(NamedTuple):
     length: int = 0
-    tensors: Mapping[str, Array] = field(default_factory=dict)  # by input, with their axes as they are stored
+    tensors: Mapping[str, Array] = {}  # by input, with their axes as they are stored
     pages: tuple[Pages, ...] = ()  # for each of the batch
     is_whole: bool = True
 
@@ -56,7 +60,7 @@ class Session:
 
     def __init__(self, callee: Callee) -> None:
         self._callee, self._manifest = callee, callee.manifest
-        self._state, self._lock = _State(), threading.Lock()
+        self._state, self._lock = _State(), threading.RLock()  # Ctrl-C could leave a plain one held
 
     @property
     def length(self) -> int:
@@ -65,7 +69,16 @@ class Session:
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
         """As `model.run`, but it goes on from the earlier runs. To set a tensor of the state, give it as an input."""
-        return step_sessions(self._callee, [self], [inputs])[0]
+        # A step has pushed the interpreter out of the CPU's caches, so each line here costs microseconds.
+        if not self._lock.acquire(blocking=False):
+            raise InputError(_IN_USE)
+        try:
+            step = self._prepare(inputs)
+            _call(self._callee, [step], {})
+            self._state = step.state
+        finally:
+            self._lock.release()
+        return step.outputs
 
     def reset(self) -> None:
         """Starts again, and gives the state's memory back."""
@@ -84,7 +97,7 @@ class Session:
                 )
             growing = {each.input for each in self._manifest.state if each.update == "appends"}
             tensors = {name: array[:length] if name in growing else array for name, array in state.tensors.items()}
-            self._state = replace(state, length=operator.index(length), tensors=tensors)
+            self._state = _State(operator.index(length), tensors, state.pages)
 
     def copy(self) -> "Session":
         """A session that goes on from here by itself."""
@@ -123,26 +136,33 @@ class Session:
 
     def _prepare(self, inputs: Mapping[str, Any]) -> _Step:
         manifest, state = self._manifest, self._whole_state()
-        tensors, given = dict(state.tensors), dict(inputs) if isinstance(inputs, Mapping) else inputs
-        for each in manifest.state if isinstance(given, dict) else ():
-            if each.input in given:
-                array = as_native(manifest.by_name[each.input], given.pop(each.input))
-                if array.ndim != len(each.order):
-                    raise InputError(
-                        f"input '{each.input}' has rank {array.ndim}, but the model takes {len(each.order)}"
-                    )
-                tensors[each.input] = array.transpose(each.order).copy()
-        arrays = check_inputs(manifest.user_inputs, given)
-        for each in manifest.state:
-            if each.input not in tensors and not manifest.by_name[each.input].optional:
-                tensors[each.input] = first_value(manifest, each, arrays)
-        state = replace(state, tensors=tensors)
-        if not manifest.page_bytes:
-            state = replace(state, length=_length_of(manifest, tensors))
+        if self._callee.bound and isinstance(inputs, Mapping):
+            inputs = {**self._callee.bound, **inputs}
+        if manifest.state and isinstance(inputs, Mapping):
+            state, arrays = self._with_tensors(state, dict(inputs))
+        else:
+            arrays = check_inputs(manifest.user_inputs, inputs)
         for name in manifest.implied:
             if name not in arrays:
                 arrays[name] = implied_input(manifest.by_name[name], state.length, arrays[TOKENS])
         return _Step(self, arrays, self._with_room(state, arrays) if manifest.page_bytes else state)
+
+    def _with_tensors(self, state: _State, given: dict[str, Any]) -> tuple[_State, dict[str, Array]]:
+        """Each as it is given, or as it was, or zeros. Also gives the other inputs, checked."""
+        manifest, tensors = self._manifest, dict(state.tensors)
+        for each in manifest.state:
+            if each.input in given:
+                array, rank = as_native(manifest.by_name[each.input], given.pop(each.input)), len(each.order)
+                if array.ndim != rank:
+                    raise InputError(f"input '{each.input}' has rank {array.ndim}, but the model takes {rank}")
+                tensors[each.input] = array.transpose(each.order).copy()
+        arrays = check_inputs(manifest.user_inputs, given)
+        for each in manifest.state:
+            if each.input not in tensors and not manifest.by_name[each.input].optional:
+                shape = first_shape(manifest, each, {name: array.shape for name, array in arrays.items()})
+                tensors[each.input] = np.zeros(shape, manifest.by_name[each.input].dtype)
+        length = state.length if manifest.page_bytes else _length_of(manifest, tensors)
+        return _State(length, tensors, state.pages), arrays
 
     def _with_room(self, state: _State, arrays: Mapping[str, Array]) -> _State:
         manifest = self._manifest
@@ -156,7 +176,7 @@ class Session:
         if len(state.pages) != batch:
             if state.length:
                 raise InputError(f"the inputs have a batch of {batch}, but the session has one of {len(state.pages)}")
-            state = replace(state, pages=tuple(Pages(self._callee, manifest.page_bytes) for _ in range(batch)))
+            state = state._replace(pages=tuple(Pages(self._callee, manifest.page_bytes) for _ in range(batch)))
         for pages in state.pages:
             pages.reserve(-(-(state.length + count) // PAGE_POSITIONS))
         return state
@@ -185,6 +205,17 @@ def step_sessions(
     return [step.outputs for step in steps]
 
 
+def whole_inputs(session: Session, inputs: Mapping[str, Any]) -> tuple[dict[str, Array], object]:
+    """What its next call would take, and the owner of the memory that they point to."""
+    step = session._prepare(inputs)
+    return _inputs_of(session._manifest, [step]), step
+
+
+def _inputs_of(manifest: Manifest, steps: list[_Step]) -> dict[str, Array]:
+    inputs = {**(steps[0].inputs if len(steps) == 1 else _joined(manifest, steps)), **steps[0].state.tensors}
+    return {**inputs, SESSIONS: _table(manifest, steps)} if manifest.page_bytes else inputs
+
+
 def _batch_key(manifest: Manifest, step: _Step) -> Hashable:
     """Equal for the steps that one call can take."""
     if not manifest.page_bytes or manifest.state:
@@ -201,12 +232,12 @@ def _batch_key(manifest: Manifest, step: _Step) -> Hashable:
 def _call(callee: Callee, steps: list[_Step], options: Mapping[str, Any]) -> None:
     manifest, first = callee.manifest, steps[0]
     tensors = first.state.tensors
-    inputs = {**(first.inputs if len(steps) == 1 else _joined(manifest, steps)), **tensors}
-    if manifest.page_bytes:
-        inputs[SESSIONS] = _table(manifest, steps)
     reused = {each.output: tensors[each.input] for each in manifest.state if each.in_place and each.input in tensors}
-    with _noting_damage(manifest, first.session):
-        outputs = callee.call(inputs, reused, **options)
+    try:
+        outputs = callee.call(_inputs_of(manifest, steps), reused, **options)
+    except BaseException as error:
+        _note_damage(manifest, first.session, error)
+        raise
     tensors = dict(tensors)
     for each in manifest.state:
         present = outputs.pop(each.output)
@@ -222,16 +253,11 @@ def _call(callee: Callee, steps: list[_Step], options: Mapping[str, Any]) -> Non
         first.session._state = first.state
 
 
-@contextmanager
-def _noting_damage(manifest: Manifest, session: Session) -> Iterator[None]:
-    try:
-        yield
-    except BaseException as error:
-        is_late = isinstance(error, FailedCheck) and error.check in range(*manifest.checks_after_writes or [0])
-        is_early = isinstance(error, InputError) and not is_late
-        if manifest.checks_after_writes and session._state.tensors and not is_early:
-            session._state = replace(session._state, is_whole=False)
-        raise
+def _note_damage(manifest: Manifest, session: Session, error: BaseException) -> None:
+    is_late = isinstance(error, FailedCheck) and error.check in range(*manifest.checks_after_writes or [0])
+    is_early = isinstance(error, InputError) and not is_late
+    if manifest.checks_after_writes and session._state.tensors and not is_early:
+        session._state = session._state._replace(is_whole=False)
 
 
 def _count(manifest: Manifest, step: _Step) -> int:

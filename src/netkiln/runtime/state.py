@@ -1,6 +1,7 @@
 """The tensors that a session carries from call to call, and the inputs that follow from its length."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import TypeVar
 
 import numpy as np
 
@@ -9,26 +10,27 @@ from netkiln.base.errors import InputError
 from netkiln.base.state import StateInfo
 from netkiln.formats.kiln import Manifest, TensorInfo, symbol_of
 
+Size = TypeVar("Size", int, str)  # a number, or C that stands for one
 
-def first_value(manifest: Manifest, state: StateInfo, given: Mapping[str, Array]) -> Array:
-    """Zeros, with nothing along the axis that grows, and the other sizes as the `given` inputs have them."""
+
+def first_shape(manifest: Manifest, state: StateInfo, given: Mapping[str, Sequence[Size]]) -> list[int | Size]:
+    """With nothing along the axis that grows, and the other sizes as the `given` inputs' shapes have them."""
     past, present = manifest.by_name[state.input], next(each for each in manifest.outputs if each.name == state.output)
-    known: dict[int | str, int] = {}
+    known: dict[int | str, Size] = {}
     for spelling in (str, symbol_of):  # a size's name stands in where no input has its very symbol
-        for name, array in given.items():
-            known |= zip(map(spelling, manifest.by_name[name].shape), array.shape, strict=False)
+        for name, shape in given.items():
+            known |= zip(map(spelling, manifest.by_name[name].shape), shape, strict=False)
 
-    def size_of(axis: int, size: int | str, after: int | str) -> int:
+    def size_of(axis: int, size: int | str, after: int | str) -> int | Size:
         if axis == state.axis:
             return 0
-        found = next((each for each in (size, after) if isinstance(each, int)), None)
-        if found is None and (found := known.get(symbol_of(size), known.get(size, known.get(after)))) is None:
-            if state.update == "keeps":
-                raise InputError(f"input '{state.input}' is missing. A session needs it at its first run.")
-            return 1
-        return found
+        choices: list[int | Size] = [each for each in (size, after) if isinstance(each, int)]
+        choices += [known[each] for each in (symbol_of(size), size, after) if each in known]
+        if not choices and state.update == "keeps":
+            raise InputError(f"input '{state.input}' is missing. A session needs it at its first run.")
+        return choices[0] if choices else 1
 
-    return np.zeros(list(map(size_of, state.order, past.shape, present.shape)), past.dtype)
+    return list(map(size_of, state.order, past.shape, present.shape))
 
 
 def implied_input(declared: TensorInfo, length: int, tokens: Array) -> Array:

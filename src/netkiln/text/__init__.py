@@ -1,1 +1,5 @@
-"""Text in and out: tokenizing, chat templates, sampling, embedding and reranking."""
+"""Text in and out of a checkpoint: generating, embedding, reranking and classifying."""
+
+from netkiln.text.model import TextModel, load
+
+__all__ = ["TextModel", "load"]

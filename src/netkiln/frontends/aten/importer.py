@@ -69,7 +69,7 @@ def import_program(program: ExportedProgram, shapes: Mapping[str, NamedShape], o
     symbols, needs = Symbols(), Needs()
     try:
         inputs, given = _inputs(own, shapes, symbols)
-        _require_ranges(program, own, symbols, needs)
+        require_ranges(program, own, symbols, needs)
     except ModelError as error:
         raise InputError(f"with these shapes, {error}") from None
     stored = {**program.state_dict, **program.constants}
@@ -152,7 +152,7 @@ def _inputs(
     return list(inputs.values()), dict(zip(tensors, values, strict=True))
 
 
-def _require_ranges(program: ExportedProgram, inputs: Sequence[fx.Node], symbols: Symbols, needs: Needs) -> None:
+def require_ranges(program: ExportedProgram, inputs: Sequence[fx.Node], symbols: Symbols, needs: Needs) -> None:
     examples = {node.name: node.meta.get("val") for node in inputs}
     for name, example in examples.items():
         places = enumerate(example.shape) if isinstance(example, Tensor) else [(None, example)]

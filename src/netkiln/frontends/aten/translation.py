@@ -14,6 +14,7 @@ from netkiln.base.dtypes import BOOL, INT64, Array
 from netkiln.base.errors import Error
 from netkiln.frontends.aten import strides
 from netkiln.frontends.aten.arguments import provided
+from netkiln.frontends.aten.composites import COMPOSITES
 from netkiln.frontends.aten.dtypes import Weak, from_torch, tensor_of
 from netkiln.frontends.aten.errors import Missing, SymbolicSize
 from netkiln.frontends.aten.registry import lower, supports, weak_arguments
@@ -111,6 +112,8 @@ class Translation:
         if op in (aten._assert_scalar.default, aten._assert_async.msg, aten._assert_async.default):
             return self._assert(node, *self[node.args])
         given = {**dict(zip((each.name for each in op._schema.arguments), node.args, strict=False)), **node.kwargs}
+        if op in COMPOSITES:
+            return COMPOSITES[op](*self[node.args], **self[node.kwargs])
         if op in strides.OPERATORS:
             return strides.OPERATORS[op](self._memory, node, self[given])
         if op in strides.OFFSETTING:

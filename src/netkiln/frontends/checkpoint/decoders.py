@@ -1,178 +1,55 @@
-"""Causal language models.
+"""Causal language models. They take the tokens that are new to a session, and give the last one's logits."""
 
-The model is traced as if it had no past, through the hooks that `transformers` has for attention, masks and experts.
-Attention is then all that relates one token to another, so a call can take several sessions' tokens end to end.
-"""
-
-from contextvars import ContextVar
-from dataclasses import dataclass
+from contextlib import suppress
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch.export import Dim
-from torch.utils._python_dispatch import _disable_current_modes
-from transformers import AttentionInterface, AttentionMaskInterface, DynamicCache
+from transformers.integrations.moe import ExpertsInterface, batched_mm_experts_forward
 
-from netkiln import ops
-from netkiln.base.dtypes import FLOAT32, INT64
 from netkiln.base.errors import UnsupportedError
-from netkiln.base.state import SESSIONS
-from netkiln.frontends.aten.registry import aten_op
-from netkiln.frontends.checkpoint.exporting import translate
+from netkiln.frontends.checkpoint.attachments import positions_of
+from netkiln.frontends.checkpoint.carried import import_carried
 from netkiln.frontends.checkpoint.loading import Checkpoint
-from netkiln.ir import Graph, Value
-from netkiln.ir.graph import Traits
-from netkiln.ops import kv_cache
+from netkiln.frontends.checkpoint.paged import import_paged
+from netkiln.ir import Graph
 
 _HOOK = "netkiln"
 _LONGEST_CONTEXT = 2**20  # for a model that states none
-_EXAMPLE_TOKENS = 7
-
-_tracing: ContextVar["_Trace"] = ContextVar("tracing")
 
 
-@torch.library.custom_op("netkiln_checkpoint::cached_attention", mutates_args=())
-def _cached_attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    sessions: Tensor,
-    sinks: Tensor | None,
-    scale: float,
-    cap: float,
-    behind: int,
-) -> Tensor:
-    raise NotImplementedError("this operator is only traced")
+class _AsRightOperands:
+    """A layer's experts, seen with matrices that multiply from the right, where the GEMM takes them packed."""
+
+    is_transposed = True
+
+    def __init__(self, experts: Any) -> None:
+        self._experts = experts
+
+    def __getattr__(self, name: str) -> Any:
+        found = getattr(self._experts, name)
+        return found.transpose(1, 2) if name.endswith("_proj") and not self._experts.is_transposed else found
 
 
-@_cached_attention.register_fake
-def _(query: Tensor, key: Tensor, value: Tensor, *_: object) -> Tensor:
-    return query.new_empty((*query.shape[:-1], value.shape[-1]))
+def _run_experts(experts: Any, *arguments: Tensor, **options: Tensor) -> Tensor:
+    seen: Any = _AsRightOperands(experts)
+    return batched_mm_experts_forward(seen, *arguments, **options)
 
 
-@aten_op("netkiln_checkpoint::cached_attention")
-def cached_attention(
-    query: Value, key: Value, value: Value, sessions: Value, sinks: Value | None, scale: float, cap: float, behind: int
-) -> Value:
-    inputs = query, key, value, kv_cache.spans_of(sessions), sessions, *([] if sinks is None else [sinks])
-    scoring = kv_cache.Scoring(scale, cap, None if behind < 0 else behind)
-    return kv_cache.CACHED_ATTENTION(*inputs, scoring=scoring, dtype=FLOAT32)
-
-
-@dataclass(frozen=True)
-class _Window:
-    """Stands in for a causal mask."""
-
-    behind: int  # or -1 for no limit
-
-
-def _mask(*, mask_function: Any, **_: object) -> _Window:
-    """Asks the model's own function which keys some queries see."""
-    context = _tracing.get().context
-    with _disable_current_modes():
-        keys, zero = torch.arange(context), torch.tensor(0)
-        queries = torch.tensor([0, 1, context // 3, context // 2, context - 2, context - 1])[:, None]
-        seen = mask_function(zero, zero, queries, keys)
-        width = int(seen[-1].sum())
-        if not torch.equal(seen, (keys <= queries) & (keys > queries - width)):
-            raise UnsupportedError("its attention is neither causal nor a sliding window")
-    return _Window(width - 1 if width < context else -1)
-
-
-def _attend(
-    module: torch.nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: object, **options: Any
-) -> tuple[Tensor, None]:
-    if not isinstance(attention_mask, _Window) or options.get("position_bias") is not None:
-        raise UnsupportedError("its attention has a mask or a bias of its own")
-    decoder = _tracing.get()
-    decoder.attentions += 1
-    scale = query.shape[-1] ** -0.5 if options.get("scaling") is None else options["scaling"]
-    by_token = (each.squeeze(0).transpose(0, 1) for each in (query, key, value))
-    settings = float(scale), float(options.get("softcap") or 0), attention_mask.behind
-    return _cached_attention(*by_token, decoder.sessions, options.get("s_aux"), *settings).unsqueeze(0), None
-
-
-AttentionInterface.register(_HOOK, _attend)
-AttentionMaskInterface.register(_HOOK, _mask)
-
-
-@torch.library.custom_op("netkiln_checkpoint::past_length", mutates_args=())
-def _past_length(like: Tensor) -> Tensor:
-    """It has no entry in the table, so a model that computes with it is not taken this way."""
-    raise NotImplementedError("this operator is only traced")
-
-
-_past_length.register_fake(lambda like: like.new_empty(()))
-
-
-class _NoPast(DynamicCache):
-    updates = 0
-
-    def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
-        self.updates += 1
-        return key_states, value_states
-
-    def get_seq_length(self, layer_idx: int = 0) -> Any:
-        return _past_length(_tracing.get().sessions)
-
-    def get_query_offset(self, layer_idx: int = 0) -> int:
-        return 0
-
-
-class _Decoder(torch.nn.Module):
-    def __init__(self, model: Any, context: int) -> None:
-        super().__init__()
-        self.model, self.context = model, context
-
-    def forward(self, input_ids: Tensor, position_ids: Tensor, last: Tensor, sessions: Tensor) -> dict[str, Tensor]:
-        cache, trace = _NoPast(config=self.model.config), _Trace(self.context, sessions)
-        if any(cache.is_linear):
-            raise UnsupportedError("some of its layers keep a recurrent state")
-        token = _tracing.set(trace)
-        try:
-            options = {"position_ids": position_ids, "cache": cache, "use_cache": True, "logits_to_keep": last}
-            logits = self.model(input_ids=input_ids, **options).logits
-        finally:
-            _tracing.reset(token)
-        if not 0 < cache.updates <= trace.attentions:
-            raise UnsupportedError("its attention does not go through transformers' AttentionInterface")
-        return {"logits": logits.transpose(0, 1)}
-
-
-@dataclass
-class _Trace:
-    context: int
-    sessions: Tensor
-    attentions: int = 0
+ExpertsInterface.register(_HOOK, _run_experts)
 
 
 def import_decoder(checkpoint: Checkpoint) -> Graph:
     model = checkpoint.module
-    model.set_attn_implementation(_HOOK)
-    context = _fix_rotations(model, getattr(model.config.get_text_config(), "max_position_embeddings", 0))
-    ids, sessions = ops.placeholder("input_ids", [1, "tokens"], INT64), kv_cache.sessions_input()
-    spans, count = kv_cache.spans_of(sessions), ids.shape[1]
-    tokens = torch.arange(_EXAMPLE_TOKENS)[None]
-    inputs = {
-        "input_ids": (tokens, {1: Dim.DYNAMIC}, ids),
-        "position_ids": (tokens.clone(), {1: Dim.DYNAMIC}, kv_cache.token_positions(spans, count)[None]),
-        "last": (torch.arange(3), {0: Dim.DYNAMIC}, kv_cache.last_tokens(spans, count)),
-        "sessions": (torch.zeros(3, 5, dtype=torch.int64), {0: Dim.DYNAMIC, 1: Dim.DYNAMIC}, sessions),
-    }
-    outputs, requirements = translate(checkpoint, _Decoder(model, context), inputs)
-    return Graph(
-        [ids, sessions],
-        outputs,
-        defaults={SESSIONS: kv_cache.NEW_SESSION},
-        _requirements=requirements,
-        _traits=Traits(sequence_input="input_ids", is_ragged=True, context=context),
-    )
+    if any(hasattr(module, "is_transposed") for module in model.modules()):
+        model.set_experts_implementation(_HOOK)
+    context = _fix_rotations(model, positions_of(checkpoint) or _LONGEST_CONTEXT)
+    with suppress(UnsupportedError):
+        return import_paged(checkpoint, context)
+    return import_carried(checkpoint, context)
 
 
-def _fix_rotations(model: Any, stated: int) -> int:
+def _fix_rotations(model: Any, context: int) -> int:
     """Some rotary embeddings change their frequencies past a length, which outdates the cache. It is the context."""
-    context = stated or _LONGEST_CONTEXT
     for module in model.modules():
         kind = getattr(module, "rope_type", None)
         if kind == "longrope":

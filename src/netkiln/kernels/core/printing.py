@@ -16,7 +16,12 @@ def kernel_lines(kernel: Any) -> Iterator[str]:
     """A line for each field that says something."""
     for field in fields(kernel):
         thing = getattr(kernel, field.name)
-        if thing is None or isinstance(thing, Target) or (isinstance(thing, tuple) and not thing):
+        if (
+            thing is None
+            or (thing is False and field.default is False)
+            or isinstance(thing, Target)
+            or (isinstance(thing, tuple) and not thing)
+        ):
             continue
         if is_dataclass(thing) and not isinstance(thing, Formula | Load | Store) and thing.__dataclass_params__.repr:  # type: ignore[union-attr]
             yield f"{field.name}:"

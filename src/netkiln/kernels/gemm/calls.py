@@ -148,7 +148,7 @@ def lone_row_product(module: Module, tile: Tile) -> Function:
         with k.loop(length, step=_PART) as start:
             with k.loop(lesser_of(length, start + _PART), start) as step:
                 if parts == 1:
-                    ahead = (panel + step * tile.step_size).to(UINT8) + tuning.prefetch_bytes
+                    ahead = (panel + step * tile.step_size).to(UINT8) + tuning.prefetch_vectors * tile.lanes * tile.dtype.itemsize
                     for line in range(0, tile.step_bytes, tuning.cache_line_bytes):
                         (ahead + line).prefetch()
                 for number, part in enumerate(accumulators):

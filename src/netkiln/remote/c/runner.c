@@ -154,6 +154,29 @@ static void time_calls(void) {
     free(rows);
 }
 
+static void *address(void) { return (void *)(uintptr_t)wire_number(); }
+
+static void allocate_pages(void) {
+    int64_t bytes = number_within(1, INT64_MAX);
+    wire_end();
+    void *pages;
+    if (bytes > INTPTR_MAX || posix_memalign(&pages, NETKILN_ALIGNMENT, (size_t)bytes)) pages = NULL;
+    if (pages) memset(pages, 0, (size_t)bytes);
+    wire_send(WIRE_DONE, (int64_t[]){(int64_t)(uintptr_t)pages}, 1);
+}
+
+static void free_pages(void) {
+    free(address());
+    wire_end();
+}
+
+static void copy_page(void) {
+    void *destination = address(), *source = address();
+    memcpy(destination, source, (size_t)number_within(0, INTPTR_MAX));
+    wire_end();
+    wire_send(WIRE_DONE, NULL, 0);
+}
+
 int main(int count, char **arguments) {
     /* A lost client or a file's size limit must not end the process while it has a draft in the store. */
     signal(SIGPIPE, SIG_IGN);
@@ -174,6 +197,9 @@ int main(int count, char **arguments) {
         if (request == WIRE_TENSOR) receive_input();
         else if (request == WIRE_RUN) run();
         else if (request == WIRE_TIME) time_calls();
+        else if (request == WIRE_ALLOCATE) allocate_pages();
+        else if (request == WIRE_FREE) free_pages();
+        else if (request == WIRE_COPY) copy_page();
         else wire_fail("the board received a frame out of turn");
     }
 }

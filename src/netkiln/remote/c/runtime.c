@@ -33,6 +33,7 @@ struct netkiln_context {
 
     netkiln_entry_function *entry;
     size_t inputs, buffer_count;
+    char *is_lent; /* for each buffer */
     int64_t details_storage[2];
     uint64_t random_storage[2];
     netkiln_word shapes[][NETKILN_MAX_RANK]; /* of the inputs, then of the outputs */
@@ -69,37 +70,41 @@ static int fits_in_memory(const netkiln_context *context, uint64_t more) {
     return pages <= 0 || more / (uint64_t)sysconf(_SC_PAGESIZE) < (uint64_t)pages;
 }
 
-static void release(buffer *owned) {
-    free(owned->data);
+static void release(netkiln_context *context, size_t position) {
+    buffer *owned = &context->buffers[position];
+    if (!context->is_lent[position]) free(owned->data);
+    context->is_lent[position] = 0;
     owned->data = NULL;
     owned->capacity = 0;
 }
 
 static netkiln_word reserve(netkiln_context *context, netkiln_word position, netkiln_word bytes, netkiln_word keep) {
     buffer *growing = &context->buffers[position];
-    if (!keep) release(growing);
-    /* A buffer that keeps its contents is growing in a loop, and doubling makes the copies take linear time. */
-    if (keep && bytes <= INTPTR_MAX / 2 && fits_in_memory(context, 2 * (uint64_t)bytes)) bytes *= 2;
+    /* It is growing in a loop or in a session, and doubling makes the copies take linear time. */
+    int will_grow = keep || context->is_lent[position];
+    if (!keep) release(context, (size_t)position);
+    if (will_grow && bytes <= INTPTR_MAX / 2 && fits_in_memory(context, 2 * (uint64_t)bytes)) bytes *= 2;
     void *memory = fits_in_memory(context, (uint64_t)bytes) ? allocate((size_t)bytes) : NULL;
     if (!memory) return 1;
     if (keep && growing->data) memcpy(memory, growing->data, (size_t)keep);
-    release(growing);
+    release(context, (size_t)position);
     growing->data = memory;
     growing->capacity = bytes;
     return 0;
 }
 
 static void release_all(netkiln_context *context) {
-    for (size_t each = context->inputs; each < context->buffer_count; each++) release(&context->buffers[each]);
+    for (size_t each = context->inputs; each < context->buffer_count; each++) release(context, each);
 }
 
 netkiln_context *netkiln_create(netkiln_entry_function *entry, const void *weights, size_t inputs, size_t outputs,
                                 size_t buffers, int threads) {
     netkiln_context *context = calloc(1, sizeof *context + (inputs + outputs) * sizeof context->shapes[0]);
-    if (!context || !(context->buffers = calloc(buffers, sizeof(buffer)))) {
+    if (!context || !(context->buffers = calloc(buffers, sizeof(buffer) + 1))) {
         free(context);
         return NULL;
     }
+    context->is_lent = (char *)(context->buffers + buffers);
     context->entry = entry;
     context->weights = weights;
     context->inputs = inputs;
@@ -148,11 +153,37 @@ void netkiln_set_input(netkiln_context *context, size_t input, const void *data,
 
 void netkiln_leave_out_input(netkiln_context *context, size_t input) { context->buffers[input].shape = NULL; }
 
+const netkiln_word *netkiln_input_shape(const netkiln_context *context, size_t input) {
+    return context->buffers[input].shape;
+}
+
+void netkiln_lend_output(netkiln_context *context, size_t output, void *data, netkiln_word capacity) {
+    size_t position = context->inputs + output;
+    release(context, position);
+    context->buffers[position].data = data;
+    context->buffers[position].capacity = capacity;
+    context->is_lent[position] = 1;
+}
+
+void netkiln_end_loans(netkiln_context *context) {
+    for (size_t each = context->inputs; each < context->buffer_count; each++)
+        if (context->is_lent[each]) release(context, each);
+}
+
+void netkiln_exchange_output(netkiln_context *context, size_t output, void **data, netkiln_word *capacity) {
+    buffer *held = &context->buffers[context->inputs + output], given = {*data, *capacity, held->shape};
+    *data = held->data;
+    *capacity = held->capacity;
+    *held = given;
+}
+
 netkiln_word netkiln_run(netkiln_context *context) {
     if (!context->entry(context)) return 0;
     release_all(context); /* the call may have failed because it took all the memory */
     return context->failed;
 }
+
+netkiln_word netkiln_failed_check(const netkiln_context *context) { return context->failed; }
 
 const int64_t *netkiln_failure_details(const netkiln_context *context) { return context->details; }
 

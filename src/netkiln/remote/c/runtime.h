@@ -40,8 +40,21 @@ void netkiln_set_input(netkiln_context *context, size_t input, const void *data,
                        size_t rank);
 void netkiln_leave_out_input(netkiln_context *context, size_t input);
 
+/* NULL if the input is left out. */
+const netkiln_word *netkiln_input_shape(const netkiln_context *context, size_t input);
+
+/* Offers an output the memory of the input that it feeds, which the context never frees. */
+void netkiln_lend_output(netkiln_context *context, size_t output, void *data, netkiln_word capacity);
+void netkiln_end_loans(netkiln_context *context);
+
+/* Takes an output's memory, and gives the context this in its place. Both are from posix_memalign, or NULL. */
+void netkiln_exchange_output(netkiln_context *context, size_t output, void **data, netkiln_word *capacity);
+
 /* Returns 0, or else 1 + the position of the failed check in the manifest. */
 netkiln_word netkiln_run(netkiln_context *context);
+
+/* What the last run returned. */
+netkiln_word netkiln_failed_check(const netkiln_context *context);
 
 /* The two numbers that stand for {0} and {1} in the failed check's message. */
 const int64_t *netkiln_failure_details(const netkiln_context *context);

@@ -19,6 +19,9 @@ typedef enum {
     WIRE_RUN,
     WIRE_TIME,
     WIRE_FAILED,
+    WIRE_ALLOCATE = 15,
+    WIRE_FREE,
+    WIRE_COPY,
 } wire_kind;
 
 /* Waits for a frame. The process ends when the input does. */

@@ -58,7 +58,9 @@ def _build(artifact: Artifact, name: str) -> Mapping[str, Sequence[bytes | memor
         "runtime.o": toolchain.compile_c(target, toolchain.RUNTIME),
         "pool.o": artifact.pool_code,
     }
-    main = toolchain.compile_c(target, _C_FOLDER / "program.c", {"MODEL": sources.description_symbol})
+    if sources.manifest.has_state:
+        members["session.o"] = toolchain.compile_c(target, _C_FOLDER / "session.c")
+    main = toolchain.compile_c(target, _C_FOLDER / "program.c", sources.program_macros)
     return {
         name: [toolchain.link(target, [_C_FOLDER / "npy.c"], [main, *members.values()])],
         f"{name}.weights": [weights_header, artifact.weights.data],

@@ -12,9 +12,11 @@ from netkiln.base.dtypes import DType
 from netkiln.formats import abi
 from netkiln.formats.kiln import Manifest, TensorInfo
 from netkiln.ir.types import format_shape
+from netkiln.remote.export import state
 from netkiln.remote.export.names import Scope, bytes_literal, comment_text, string_literal
 
 _TEMPLATES = Path(__file__).parent / "templates"
+_INFER = "netkiln_infer(instance, message)"
 
 
 def _c_type(dtype: DType) -> str:
@@ -56,18 +58,32 @@ class _Field:
         )
 
 
+def _whole(tensors: Sequence[TensorInfo], shown: Sequence[_Field]) -> list[_Field]:
+    """With the state's tensors among those that a user sees."""
+    by_name = {each.tensor.name: each for each in shown}
+    return [by_name.get(each.name) or _Field("state", each) for each in tensors]
+
+
 class Sources:
     def __init__(self, name: str, manifest: Manifest) -> None:
-        self.name, self.manifest = name, manifest
+        self.name = name
+        self.manifest = manifest = state.for_c(manifest)
         inputs, outputs = Scope(), Scope()
-        self._inputs = [_Field(inputs.identifier(each.name, "input"), each) for each in manifest.inputs]
-        self._outputs = [_Field(outputs.identifier(each.name, "output"), each) for each in manifest.outputs]
-        free = dict.fromkeys(size for each in manifest.inputs for size in each.shape if isinstance(size, str))
+        self._inputs = [_Field(inputs.identifier(each.name, "input"), each) for each in manifest.user_inputs]
+        self._outputs = [_Field(outputs.identifier(each.name, "output"), each) for each in manifest.user_outputs]
+        free = dict.fromkeys(size for each in manifest.user_inputs for size in each.shape if isinstance(size, str))
         self._sizes = {size: inputs.identifier(size, "size") for size in free}
 
     @property
     def description_symbol(self) -> str:
         return f"netkiln_model_{self.name}"
+
+    @property
+    def program_macros(self) -> dict[str, str]:
+        """The symbols that `c/program.c` needs."""
+        if not self.manifest.has_state:
+            return {"MODEL": self.description_symbol}
+        return {"MODEL": f"netkiln_shown_{self.name}", "STATE": f"netkiln_state_of_{self.name}"}
 
     @property
     def entry_symbol(self) -> str:
@@ -88,37 +104,57 @@ class Sources:
             "header.h.in",
             NAME=self.name.upper(),
             input_fields=_indented(inputs or ["char unused; /* the model has no inputs */"]),
-            output_fields=_indented(outputs),
+            output_fields=_indented(outputs or ["char unused; /* the model has no outputs */"]),
+            sessions=self._fill("session_header.h.in") if self.manifest.has_state else "",
         )
 
     def binding(self, weights_header: bytes, weights_bytes: int) -> str:
-        give, take = [], []
-        for position, each in enumerate(self._inputs):
+        give, take, state_symbol = [], [], self.program_macros.get("STATE")
+        inputs, outputs = _whole(self.manifest.inputs, self._inputs), _whole(self.manifest.outputs, self._outputs)
+        for each in self._inputs:
+            position = inputs.index(each)
             shape = f"(size_t[]){{{', '.join(self._size_expressions(each) or ['0'])}}}"
             give.append(
                 f"if (!netkiln_give(instance, {position}, inputs->{each.identifier}, {shape}, message)) return false;"
             )
-        for position, each in enumerate(self._outputs):
-            member = f"outputs->{each.identifier}"
+        for each in self._outputs:
+            position, member = outputs.index(each), f"outputs->{each.identifier}"
             shape = f"{member}.shape" if each.tensor.shape else "NULL"
             take.append(f"{member}.data = netkiln_take(instance, {position}, {shape}, &{member}.count);")
         return self._fill(
             "binding.c.in",
             header=self.header(),
             entry=self.entry_symbol,
-            description=self.description_symbol,
-            target_string=string_literal(self.manifest.target),
             weights_header=bytes_literal(weights_header),
             weights_bytes=weights_bytes,
-            input_count=len(self._inputs),
-            output_count=len(self._outputs),
             buffer_count=self.manifest.buffers,
-            input_table="".join(each.table_entry for each in self._inputs),
-            output_table="".join(each.table_entry for each in self._outputs),
             check_table="".join(f"{string_literal(check)},\n" for check in self.manifest.checks),
             give_inputs=_indented(give),
             take_outputs=_indented(take),
+            sessions=self._session_binding() if state_symbol else "",
+            infer=f"netkiln_infer_afresh(instance, &{state_symbol}, message)" if state_symbol else _INFER,
+            **self._tables(inputs, outputs),
         )
+
+    def _session_binding(self) -> str:
+        return self._fill(
+            "session_binding.c.in",
+            shown=self.program_macros["MODEL"],
+            state=self.program_macros["STATE"],
+            state_table=state.state_table(self.manifest),
+            state_fields=_indented(state.state_fields(self.manifest)),
+            **self._tables(self._inputs, self._outputs),
+        )
+
+    def _tables(self, inputs: Sequence[_Field], outputs: Sequence[_Field]) -> dict[str, object]:
+        return {
+            "description": self.description_symbol,
+            "target_string": string_literal(self.manifest.target),
+            "input_count": len(inputs),
+            "output_count": len(outputs),
+            "input_table": "".join(each.table_entry for each in inputs),
+            "output_table": "".join(each.table_entry for each in outputs),
+        }
 
     def example(self, zig_flags: Sequence[str]) -> str:
         required = [each for each in self._inputs if not each.tensor.optional]

@@ -7,6 +7,7 @@ from netkiln.serve.messages import Request, ServeError, Status
 from netkiln.serve.protocol.tensors import brief
 
 _FOR_TRANSPORTS = {"binary_data_output", "triton_enable_empty_final_response"}
+NO_SHARED_MEMORY = "this server has no shared-memory extension; send tensors in the request, as binary data"
 
 
 def set_parameters(request: Request, parameters: Mapping[str, Any]) -> None:
@@ -42,8 +43,7 @@ def as_count(name: str, value: object) -> int:
 
 
 def no_shared_memory(asked: object) -> NoReturn:
-    problem = "this server has no shared-memory extension; send tensors in the request, as binary data"
-    raise ServeError(problem, Status.UNSUPPORTED)
+    raise ServeError(NO_SHARED_MEMORY, Status.UNSUPPORTED)
 
 
 def refuse_shared_memory(parameters: Mapping[str, Any]) -> None:

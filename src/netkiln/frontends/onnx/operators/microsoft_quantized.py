@@ -199,6 +199,7 @@ def GatherBlockQuantized(
             zero_points = ops.narrow(unpacked_last_axis(zero_points), -1, 0, scales.shape[-1])
     block_size = block_size or known_size(data.shape[quantize_axis], "the size of the one block")
     is_table = data.rank == scales.rank == 2 and data.type.is_static and quantize_axis in (1, -1)
+    is_table = is_table and stored.dtype.name in ("uint8", "int4", "uint4")
     if is_table and block_size % 8 == 0 and data.shape == (scales.shape[0], scales.shape[1] * block_size):
         real = _packed_table(stored, scales, zero_points, bits, block_size)
     else:

@@ -13,6 +13,21 @@
 
 extern const netkiln_model MODEL;
 
+/* A model with state has more inputs and outputs than MODEL shows, and starts afresh at each run. */
+#ifdef STATE
+#include "session.h"
+extern const netkiln_state STATE;
+#define WHOLE_MODEL STATE.whole
+#define INPUT(shown) STATE.shown_inputs[shown]
+#define OUTPUT(shown) STATE.shown_outputs[shown]
+#define INFER(instance, message) netkiln_infer_afresh(instance, &STATE, message)
+#else
+#define WHOLE_MODEL &MODEL
+#define INPUT(shown) shown
+#define OUTPUT(shown) shown
+#define INFER netkiln_infer
+#endif
+
 typedef struct {
     const char *weights, *folder;
     int threads, repeats;
@@ -174,7 +189,7 @@ static npy_array read_input(const netkiln_tensor *tensor, const char *path) {
 static npy_array output_array(const netkiln_instance *instance, size_t output) {
     const netkiln_tensor *tensor = &MODEL.outputs[output];
     npy_array array = {.kind = tensor->kind, .element_bytes = tensor->element_bytes, .rank = tensor->rank};
-    array.data = netkiln_take(instance, output, array.shape, &array.count);
+    array.data = netkiln_take(instance, OUTPUT(output), array.shape, &array.count);
     return array;
 }
 
@@ -232,7 +247,7 @@ static void list_outputs(const netkiln_instance *instance, const char *folder) {
 static double infer(netkiln_instance *instance) {
     char message[NETKILN_MESSAGE_BYTES];
     int64_t start = netkiln_clock();
-    if (!netkiln_infer(instance, message)) die("%s", message);
+    if (!INFER(instance, message)) die("%s", message);
     return (double)(netkiln_clock() - start) / 1e6;
 }
 
@@ -256,12 +271,12 @@ int main(int count, char **arguments) {
         print_usage(stderr);
         return 2;
     }
-    netkiln_instance *instance = netkiln_open(&MODEL, chosen.weights, chosen.threads, message);
+    netkiln_instance *instance = netkiln_open(WHOLE_MODEL, chosen.weights, chosen.threads, message);
     if (!instance) die("%s", message);
     for (size_t each = 0; each < MODEL.input_count; each++) {
         if (!chosen.input_paths[each]) continue;
         npy_array array = read_input(&MODEL.inputs[each], chosen.input_paths[each]);
-        if (!netkiln_give(instance, each, array.data, array.shape, message)) die("%s", message);
+        if (!netkiln_give(instance, INPUT(each), array.data, array.shape, message)) die("%s", message);
     }
     infer(instance);
     write_outputs(instance, chosen.folder);
