@@ -113,6 +113,18 @@ def test_the_kernel_applies_the_band_and_shares_kv_heads(width, band):
     agrees()
 
 
+@pytest.mark.parametrize("band", [CAUSAL, Band(70, 0), Band(behind=9)])
+def test_keys_beyond_the_band_are_skipped_whatever_the_threads(band):
+    query, key, value = grouped()
+    graph = graph_of(attention(query, key, value, band=band, offset=key.shape[2] - query.shape[2]).result)
+    feeds = [random_inputs(graph, {"queries": queries, "keys": 301}) for queries in (1, 290, 400)]
+    alone, shared = check(graph, *feeds, threads=1), nk.compile(graph, threads=5)
+    np.testing.assert_array_equal(alone.run(feeds[1])["y0"], shared.run(feeds[1])["y0"])
+    unseen, far = (-1, 0) if band.ahead == 0 else (0, -1)
+    feeds[1]["value"][:, :, unseen] = np.nan
+    assert np.isfinite(alone.run(feeds[1])["y0"][:, :, far]).all()
+
+
 def test_the_offset_and_the_heads_may_be_sizes():
     query, key, value = grouped(heads="heads", kv_heads="kv_heads")
     graph = graph_of(attention(query, key, value, band=CAUSAL, offset=key.shape[2] - query.shape[2]).result)

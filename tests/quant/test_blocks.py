@@ -39,9 +39,11 @@ def test_the_search_is_no_worse_than_taking_the_extreme_weight(blocks, bits):
     def squared_error(scales):
         return np.square(nearest_levels(blocks, scales, bits) * scales.astype(np.float64) - blocks).sum(0)
 
+    searched = best_scales(blocks, bits, np.ones_like(blocks))
+
     extremes = np.take_along_axis(blocks, np.abs(blocks).argmax(0)[None], 0)[0]
     rounding = 1e-4 * np.square(blocks).sum(0) + 1e-9  # of the scale, to float16
-    assert (squared_error(best_scales(blocks, bits)) <= squared_error(extremes / -(2 ** (bits - 1))) + rounding).all()
+    assert (squared_error(searched) <= squared_error(extremes / -(2 ** (bits - 1))) + rounding).all()
 
 
 @pytest.mark.parametrize(("weights", "most_error", "most_bytes"), [("int4", 0.12, 19_000), ("int8", 0.015, 29_500)])

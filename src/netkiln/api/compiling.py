@@ -47,15 +47,16 @@ def compile(
     """
     cpu, request = target_for(target, precision), make_request(shapes, outputs, weights=weights, state=state)
     threads, source = thread_count(threads), open_source(model)
-    build = partial(_build, source, cpu, as_dtype(precision), threads, cache)
+    options = cpu, as_dtype(precision), threads, cache
     try:
-        return build(request)
+        return _build(source, *options, request)
     except Undecided as undecided:
         if state is not None:
             raise Undecided(f"{undecided}. A model with state needs that at compile time: give `shapes`.") from None
         if target != "host" or not isinstance(source, OnnxSource):
             raise Undecided(f"{undecided}. Such a model compiles only for the target 'host', as it runs.") from None
-        return OnDemandModel(source, request, undecided, build)
+        source = source.whole()
+        return OnDemandModel(source, request, undecided, partial(_build, source, *options))
 
 
 def target_for(target: str | Target, precision: str) -> Target:

@@ -46,7 +46,7 @@ def local_file(path: PathLike) -> PathLike:
     from netkiln.frontends.onnx.files import external_locations, read_model
 
     commit = file.parents[len(name.parts) - 1].name  # a branch could move between two downloads
-    for location in external_locations(read_model(file)):
+    for location in external_locations(read_model(file, leaves_weights=True)):
         _download(replace(model, revision=commit, path_in_repo=posixpath.normpath(name.parent / location)))
     return file
 

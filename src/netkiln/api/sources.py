@@ -20,6 +20,7 @@ from netkiln.base.errors import FileError, InputError
 from netkiln.base.extras import missing_extra
 from netkiln.base.files import PathLike, reading
 from netkiln.base.lazy import cached_property
+from netkiln.base.pages import LEAST_SPILLED, release_free_memory
 from netkiln.formats import kiln
 from netkiln.frontends import onnx
 from netkiln.ir import Graph
@@ -72,6 +73,11 @@ class GraphSource:
 class OnnxSource:
     proto: ModelProto
     folder: Path | None
+    path: Path | None = None  # where a large model's weights have stayed
+
+    def whole(self) -> "OnnxSource":
+        """One that no longer needs the model's file."""
+        return OnnxSource(onnx.read_model(self.path), self.folder) if self.path else self
 
     @property
     def digest(self) -> list[str] | None:
@@ -112,7 +118,6 @@ class TorchSource:
 
         return [_torch_version(), importer.digest(self.original)]
 
-    @cached_property
     def _program(self) -> "ExportedProgram":
         _torch_version()
         from netkiln.frontends.aten import archives, importer
@@ -121,13 +126,17 @@ class TorchSource:
         return importer.functional(archives.read_program(given) if isinstance(given, str | os.PathLike) else given)
 
     def graph(self, request: Request) -> Graph:
-        program = self._program
+        program = self._program()
         from netkiln.frontends.aten import importer
 
-        return importer.import_program(program, request.shapes, request.outputs)
+        graph = importer.import_program(program, request.shapes, request.outputs)
+        if importer.weight_bytes(program) >= LEAST_SPILLED:
+            del program
+            release_free_memory()  # of a file's tensors, which the graph now has mapped
+        return graph
 
     def operators(self) -> Counter[str]:
-        return Counter(str(node.target) for node in self._program.graph.nodes if hasattr(node.target, "_schema"))
+        return Counter(str(node.target) for node in self._program().graph.nodes if hasattr(node.target, "_schema"))
 
 
 def _torch_version() -> str:
@@ -187,4 +196,5 @@ def open_source(model: ModelSource) -> Source:
     suffix = Path(model).suffix.lower()
     if suffix == ".pt2" or (suffix != ".onnx" and _is_zip(model)):  # reading a .pt2 file can run code
         return TorchSource(model)
-    return OnnxSource(onnx.read_model(model), Path(model).absolute().parent)
+    path = Path(model).absolute()
+    return OnnxSource(onnx.read_model(model, leaves_weights=True), path.parent, path)

@@ -2,12 +2,16 @@
 
 import gc
 import mmap
+import tempfile
 import weakref
+from collections.abc import Iterable
 
 import numpy as np
 
 from netkiln.base import system
 from netkiln.base.dtypes import Array
+
+LEAST_SPILLED = 64 * 2**20  # bytes of a model's weights. With fewer, a few copies in memory do no harm
 
 _HUGE_PAGE = 2 * 1024 * 1024
 
@@ -26,11 +30,29 @@ def mark_mapped(array: Array) -> Array:
     return array
 
 
+def is_mapped(array: Array) -> bool:
+    return id(_owner(array)) in _mapped
+
+
+def spill(pieces: Iterable[bytes | memoryview]) -> Array | None:
+    """Their bytes, mapped from a nameless file, or None if there is no room for one.
+
+    A mapping of the user's own file would end the process with SIGBUS if `cp` truncated it.
+    """
+    try:
+        with tempfile.TemporaryFile() as file:
+            file.writelines(pieces)
+            file.flush()
+            return mark_mapped(np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8))
+    except OSError:
+        return None
+
+
 def forget_mapped(array: Array) -> None:
     """A mapped file's pages count as this process's memory once they are read. This gives them back."""
-    if id(_owner(array)) in _mapped and array.size:
+    if is_mapped(array) and array.size:
         low, high = np.lib.array_utils.byte_bounds(array)
-        system.page_out(low, high - low)
+        system.page_out(low, high - low, may_be_changed=_owner(array).flags.writeable)
 
 
 def _owner(array: Array) -> Array:

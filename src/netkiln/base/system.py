@@ -93,11 +93,12 @@ def prefer_huge_pages(pages: mmap.mmap) -> None:
             pages.madvise(mmap.MADV_HUGEPAGE)
 
 
-def page_out(address: int, nbytes: int) -> None:
+def page_out(address: int, nbytes: int, *, may_be_changed: bool) -> None:
     """Lets Linux drop these pages of a mapped file from memory. They come back if they are read again."""
     if sys.platform == "linux":
         start = address - address % mmap.PAGESIZE
-        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(address + nbytes - start), _MADV_PAGEOUT)
+        advice = _MADV_PAGEOUT if may_be_changed else mmap.MADV_DONTNEED
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(address + nbytes - start), advice)
 
 
 def trim_heap() -> None:

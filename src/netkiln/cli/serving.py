@@ -12,7 +12,7 @@ import typer
 from netkiln.base.errors import FileError, InputError, UnsupportedError
 from netkiln.base.extras import missing_extra
 from netkiln.base.limits import MAX_THREADS
-from netkiln.cli.options import Operators
+from netkiln.cli.options import Operators, Weights
 
 if TYPE_CHECKING:
     from logging import Logger
@@ -55,7 +55,7 @@ def _file(meaning: str, hidden: bool = False) -> Any:
 def serve(
     arguments: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[MODEL]", help="One .onnx, .pt2 or .kiln file, here or at hf://owner/repo/file."),
+        typer.Argument(metavar="[MODEL]", help="One .onnx, .pt2 or .kiln file or one checkpoint, here or at hf://."),
     ] = None,
     repositories: Annotated[
         list[Path] | None,
@@ -92,6 +92,7 @@ def serve(
         int | None, typer.Option(min=1, max=MAX_THREADS, help="The most threads for one run of a compiled model.")
     ] = None,
     operators: Operators = None,
+    weights: Weights = None,
     strict_readiness: Annotated[str, _switch("Be ready only while every model is.")] = "true",
     exit_on_error: Annotated[str, _switch("Exit if a model fails to load at the start.")] = "false",
     exit_timeout_secs: Annotated[
@@ -110,8 +111,10 @@ def serve(
     files, ignored = _sort_arguments(arguments or [])
     if len(files) + bool(repositories) != 1:
         raise InputError("give either --model-repository DIR or one model file")
-    if files and files[0].is_dir():
+    if files and files[0].is_dir() and not (files[0] / "config.json").is_file():
         repositories, files = files, []
+    if weights and not files:
+        raise InputError("--weights is for one model. For a repository, compile each to a model.kiln.")
     control = model_control_mode.lower()
     if control not in ("none", "explicit", "poll"):
         raise InputError(f"--model-control-mode is none, explicit or poll, not '{model_control_mode}'")
@@ -152,9 +155,12 @@ def serve(
     if not (settings.http or settings.grpc):
         raise InputError("--allow-http and --allow-grpc are both false, so no client could call a model")
     load_operators(operators)
+    file = Path(local_file(files[0])) if files else None
     options = Options(
         repositories=repositories or [],
-        file=Path(local_file(files[0])) if files else None,
+        file=file,
+        name=Path(os.path.abspath(files[0])).name.partition("@")[0] if file and file.is_dir() else None,
+        weights=weights,
         control=control,
         load=load_model or [],
         poll_seconds=repository_poll_secs,

@@ -4,7 +4,7 @@ As in FlashAttention (Dao et al., 2022), no matrix of all queries by all keys is
 waits for the second product. Unlike there, a row of scores is whole, so the softmax is not online.
 
 A unit of work is a block of one head's queries. It packs its KV head for the microkernel, unless the queries are so
-few, as in decoding, that reading it in place is quicker.
+few, as in decoding, that reading it in place is quicker. Keys that none of its queries' bands reach are skipped.
 """
 
 import math
@@ -18,7 +18,7 @@ from itertools import accumulate
 from netkiln.base.dtypes import BOOL, FLOAT32
 from netkiln.base.lazy import cached_property
 from netkiln.base.limits import MAX_SIZE
-from netkiln.ir import Size, dim
+from netkiln.ir import Size, Symbol, dim
 from netkiln.kernels.core.evaluate import Lanes, evaluate, first_lanes
 from netkiln.kernels.core.formula import Formula, Index
 from netkiln.kernels.core.launch import THREADS, Launch
@@ -38,6 +38,7 @@ _LINE = 16  # floats in a cache line
 _SOFTMAX_COST = 10  # for each score, in the units of `Formula.cost`
 _PACKING_COST = 4  # as many queries as take as long
 _INTERLEAVED = 4  # vectors; one alone leaves the CPU waiting for each step of its exponential
+_SEEN = Symbol("seen")  # stands for a number of keys of which nothing is known
 
 
 @dataclass(frozen=True)
@@ -126,10 +127,22 @@ class Attention:
                 k.symbols[groups.kv_head] = k.size(self.batch[-1].at // dim.maximum(groups.heads_per_kv_head, 1))
             if self.mask and self.mask.offset:
                 head.offset = head.evaluate(self.mask.offset)
-            start, count = share(k.size(self.query.extent), k.size(self.blocks), block)
+            start, count = self._queries_of(k, block)
             head.by_query_count(few=lambda: None, many=head.pack)
             with k.loop(start + count, start, _ROWS) as first:
                 head.attend(first, lesser_of(start + count - first, _ROWS))
+
+    @property
+    def skips_keys(self) -> bool:
+        return bool(self.mask and self.mask.band and not self.weights)
+
+    def _queries_of(self, k: Kernel, block: Expr) -> tuple[Expr, Expr]:
+        queries, blocks = k.size(self.query.extent), k.size(self.blocks)
+        if not self.skips_keys:
+            return share(queries, blocks, block)
+        # What is skipped depends on the queries that go together, which must not depend on the threads.
+        start, count = share(k.size(dim.ceil_div(self.query.extent, _ROWS)), blocks, block)
+        return start * _ROWS, lesser_of(count * _ROWS, queries - start * _ROWS)
 
 
 class _Head:
@@ -145,6 +158,7 @@ class _Head:
         self.row_maxima, self.scales = k.stack(FLOAT32, _ROWS), k.stack(FLOAT32, _ROWS)
         self.sums = k.stack(FLOAT32, _ROWS * kernel.value_tile.columns)
         self.first = self.rows = self.offset = k.constant(0)
+        self.span: tuple[Expr, Expr] | None = None  # of the keys that the current queries may see, if not all
 
     def by_query_count(self, *, few: Callable[[], None], many: Callable[[], None]) -> None:
         queries = self.kernel.query.extent
@@ -175,6 +189,8 @@ class _Head:
 
     def attend(self, first: Expr, rows: Expr) -> None:
         k, kernel, self.first, self.rows = self.k, self.kernel, first, rows
+        if kernel.skips_keys and kernel.mask and kernel.mask.band:
+            self.span = self._span_of(kernel.mask.band)
         with self._each_row() as row:
             query = self.queries + row * k.size(kernel.query_stride)
             self._along(kernel.depth, query, lambda place, lanes: place.store(self.evaluate(kernel.queries, lanes)))
@@ -184,6 +200,23 @@ class _Head:
             self.by_query_count(few=partial(self._weigh_in_place, panel), many=partial(self._weigh_packed, panel))
             apply_epilogue(self.launch, kernel.epilogue, kernel.value_tile, kernel.column, panel, self._each_sum)
 
+    def _span_of(self, band: Band) -> tuple[Expr, Expr]:
+        """In whole panels, and at least one, so that a query that sees nothing is treated as ever."""
+        keys, width = self.k.size(self.kernel.key.extent), self.kernel.key_tile.columns
+        own, last_panel = self.offset + self.first, greater_of(keys - 1, 0) // width
+
+        def panel_of(key: Expr) -> Expr:
+            return lesser_of(greater_of(key, 0) // width, last_panel)
+
+        low = self.k.constant(0) if band.behind is None else panel_of(own - min(band.behind, MAX_SIZE))
+        high = last_panel if band.ahead is None else panel_of(own + self.rows - 1 + min(band.ahead, MAX_SIZE))
+        return low * width, lesser_of((greater_of(high, low) + 1) * width, keys)
+
+    @property
+    def _keys(self) -> tuple[Expr | Size, Expr | Size]:
+        """As a loop takes them: the end, and the start."""
+        return self.span[::-1] if self.span else (self.kernel.key.extent, 0)
+
     @contextmanager
     def _each_row(self) -> Iterator[Expr]:
         with self.k.loop(self.rows) as row:
@@ -191,7 +224,8 @@ class _Head:
             yield row
 
     def _along(self, index: Index, start: Pointer, body: Callable[[Pointer, Lanes], object]) -> None:
-        for_each_vector(self.k, index, self.lanes, lambda lanes: body(start + self.k.symbols[index], lanes))
+        span = self.span if index is self.kernel.key else None
+        for_each_vector(self.k, index, self.lanes, lambda lanes: body(start + self.k.symbols[index], lanes), span)
 
     def _scores_of(self, row: Expr) -> Pointer:
         return self.scores + row * self.k.size(self.kernel.score_stride)
@@ -200,7 +234,7 @@ class _Head:
         k, kernel, tile = self.k, self.kernel, self.kernel.key_tile
         multiply = strided_rows_product(k.module, tile, kernel.depth.extent)
         depth, *strides = map(k.size, (kernel.depth.extent, kernel.query_stride, kernel.score_stride))
-        with k.loop(kernel.key.extent, step=tile.columns) as key:
+        with k.loop(*self._keys, tile.columns) as key:
             k.call(multiply, self.queries, self.keys + key * depth, self.scores + key, self.rows, depth, *strides)
 
     def _score_in_place(self) -> None:
@@ -209,7 +243,7 @@ class _Head:
         def include(query: Pointer, lanes: Lanes) -> None:
             total.include(query.load(self.lanes) * self.evaluate(kernel.keys, lanes), lanes.mask)
 
-        with self._each_row() as row, k.loop(kernel.key.extent) as k.symbols[kernel.key]:
+        with self._each_row() as row, k.loop(*self._keys) as k.symbols[kernel.key]:
             total = Accumulator(k, "add", FLOAT32, self.lanes, 1)
             self._along(kernel.depth, self.queries + row * k.size(kernel.query_stride), include)
             self._scores_of(row)[k.symbols[kernel.key]] = total.overall
@@ -259,12 +293,12 @@ class _Head:
         with self._each_row() as row:
             maxima = k.variable(k.constant(-math.inf, FLOAT32, self.lanes))
             self._along(kernel.key, self._scores_of(row), find_maximum)
-            (self._scores_of(row) + k.size(kernel.key.extent)).store(k.constant(-math.inf, FLOAT32, wide))
+            (self._scores_of(row) + k.size(self._keys[0])).store(k.constant(-math.inf, FLOAT32, wide))
             self.row_maxima[row] = maxima.value.fold_lanes(greater_of)
         with self._each_row() as row:
             row_maximum = self.row_maxima[row]
             total = Accumulator(k, "add", FLOAT32, wide, 1)
-            with k.loop(kernel.key.extent, step=wide) as key:
+            with k.loop(*self._keys, wide) as key:
                 place = self._scores_of(row) + key
                 weight = exp_of_nonpositive(place.load(wide) - row_maximum)
                 place.store(weight)
@@ -280,16 +314,17 @@ class _Head:
 
     def _weigh_packed(self, panel: Expr) -> None:
         k, kernel, tile = self.k, self.kernel, self.kernel.value_tile
-        multiply = strided_rows_product(k.module, tile, kernel.key.extent)
-        keys, *strides = map(k.size, (kernel.key.extent, kernel.score_stride, tile.columns))
-        k.call(multiply, self.scores, self.values + panel * keys * tile.columns, self.sums, self.rows, keys, *strides)
+        multiply = strided_rows_product(k.module, tile, _SEEN.dim if self.span else kernel.key.extent)
+        keys, stop, start, *strides = map(k.size, (kernel.key.extent, *self._keys, kernel.score_stride, tile.columns))
+        values = self.values + (panel * keys + start) * tile.columns
+        k.call(multiply, self.scores + start, values, self.sums, self.rows, stop - start, *strides)
 
     def _weigh_in_place(self, panel: Expr) -> None:
         k, kernel, tile = self.k, self.kernel, self.kernel.value_tile
         is_even = kernel.column.extent % tile.columns == 0
         with self._each_row() as row:
             accumulators = {offset: k.variable(self.zero) for offset in range(0, tile.columns, self.lanes)}
-            with k.loop(kernel.key.extent) as k.symbols[kernel.key]:
+            with k.loop(*self._keys) as k.symbols[kernel.key]:
                 weight = self._scores_of(row)[k.symbols[kernel.key]]
                 for offset, total in accumulators.items():
                     column = panel * tile.columns + offset

@@ -12,9 +12,11 @@ from netkiln.base.errors import UnsupportedError
 from netkiln.base.pages import forget_mapped
 from netkiln.ir import Graph, Node, Value
 from netkiln.ir.rewrite import Replacement, Rewriter, rewrite
+from netkiln.ops.attention import scaled_dot_product_attention
 from netkiln.ops.core import CONSTANT, constant
 from netkiln.ops.elementwise import cast
 from netkiln.ops.indexing import GATHER
+from netkiln.ops.kv_cache import CACHED_ATTENTION, attend_with_past
 from netkiln.ops.linear import MATMUL
 from netkiln.ops.reduction import TOP_INDICES
 from netkiln.ops.weights import BLOCK, block_weights, round_blocks
@@ -35,6 +37,8 @@ _BITS = {"int4": 4, "int8": 8}
 _LEAST_TABLE_WIDTH = 256  # a narrower table, such as one of rotations, is no embedding
 _LEAST_VOCABULARY = 16_384  # a shorter table, of positions say, is read by every input and keeps 8 bits
 _BLOCKS_AT_ONCE = 2048  # which stay in the cache through the search
+_ATTENTIONS = (CACHED_ATTENTION, attend_with_past, scaled_dot_product_attention)
+_MOST_VALUES = 0.05  # of the products' weights
 _TINY = 1e-20
 _LARGEST_SCALE = float(np.finfo(FLOAT16).max)
 # The level that a block's extreme weight is tried at, as a step from the lowest level.
@@ -77,11 +81,17 @@ def quantize_weights(graph: Graph, bits: int, quantizer: Quantizer | None = None
 
 
 def choose_bits(graph: Graph, bits: int) -> dict[Hashable, int]:
-    """The last layer's errors reach the result undamped, so it keeps 8 bits. A router's would pick other experts."""
+    """The last layer's errors reach the result undamped, so it keeps 8 bits. A router's would pick other experts.
+
+    Attention's values keep 8 bits too where they are few, as with grouped heads: in SmolLM2-135M they are 3% of the
+    layers' weights, and cause 30% of int4's KL divergence.
+    """
     nodes = list(nodes_within(graph))
     last = set(_products_behind(graph.outputs.values()))
     routers = set(_products_behind(node.inputs[0] for node in nodes if node.op is TOP_INDICES))
+    values = _products_behind(node.inputs[2] for node in nodes if node.op in _ATTENTIONS)
     chosen: dict[Hashable, int] = {}
+    sizes: dict[Hashable, int] = {}
     for node in nodes:
         if is_row_lookup(node) and (table := table_of(node.inputs[0])):
             if _can_quantize(table) and table.depth >= _LEAST_TABLE_WIDTH:
@@ -90,6 +100,10 @@ def choose_bits(graph: Graph, bits: int) -> dict[Hashable, int]:
             stored = weights.stored
             if _can_quantize(stored) and (node not in routers or stored.columns >= _LEAST_VOCABULARY):
                 chosen[stored.identity] = max(8 if node in last else bits, chosen.get(stored.identity, 0))
+                sizes[stored.identity] = stored.values.size
+    of_values = {weights.stored.identity for node in values if (weights := weights_of(node))} & sizes.keys()
+    if sum(map(sizes.__getitem__, of_values)) <= _MOST_VALUES * sum(sizes.values()):
+        chosen |= dict.fromkeys(of_values, 8)
     return chosen
 
 
@@ -110,7 +124,7 @@ def _products_behind(values: Iterable[Value]) -> Iterable[Node]:
 
 
 def search_scales(weights: Stored, bits: int) -> Stored:
-    """Rounds to the nearest level, with the scale for each block that leaves the least squared error."""
+    """Rounds to the nearest level, with the scale for each block that leaves the least error."""
     blocks = -(-weights.depth // BLOCK)
     levels = np.empty((*weights.leading, blocks, BLOCK * bits // 8), UINT8)
     scales = np.empty((*weights.leading, blocks), FLOAT16)
@@ -133,17 +147,23 @@ def search_scales(weights: Stored, bits: int) -> Stored:
 
 
 def best_scales(blocks: Array, bits: int, importance: Array | None = None) -> Array:
-    """For each column of `blocks`. Each trial rounds, and fits its scale by least squares, weighted by `importance`."""
+    """For each column of `blocks`. Each trial rounds, and fits its scale by least squares, weighted by `importance`.
+
+    Without samples, a large weight counts for more, as in llama.cpp's quantizers: a plain fit clips those that matter.
+    """
     half, low, high = 2 ** (bits - 1), blocks.min(0), blocks.max(0)
     extreme = np.where(-low > high, low, high)
     if not np.abs(extreme).max() <= _LARGEST_SCALE * (half - 1):
         raise UnsupportedError("a weight is infinite, NaN or over 400,000, so it cannot be quantized in blocks")
     unit = blocks / np.where(extreme == 0, 1, extreme)
+    if importance is None:
+        importance = np.sqrt(np.square(unit) + np.square(unit).mean(0))
+    importance = importance / max(importance.max(), _TINY)
     best, best_gain, levels = np.zeros_like(extreme), np.zeros_like(extreme), np.empty_like(blocks)
     for trial in _TRIALS[bits]:
         np.multiply(unit, trial - half, out=levels)
         np.rint(levels, out=levels).clip(-half, half - 1, out=levels)
-        weighted = levels if importance is None else levels * (importance / importance.max())
+        weighted = levels * importance
         agreement = np.einsum("ij,ij->j", weighted, unit)
         scale = agreement / np.maximum(np.einsum("ij,ij->j", weighted, levels), _TINY)
         gain = scale * agreement  # what it takes off the squared error

@@ -8,8 +8,6 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from netkiln.base import system
 from netkiln.base.dtypes import Array
 from netkiln.base.errors import InputError

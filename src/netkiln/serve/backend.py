@@ -48,6 +48,7 @@ class Setup:
     wake: Callable[[], None]  # to be called when an instance goes down or comes back
     signature: Signature | None = None  # a back end may refine it after `complete`
     may_join: bool = True  # whether `dynamic_batching` joins requests
+    weights: str | None = None  # as for `nk.compile`
 
     def complete(self) -> Signature:
         """Checks the configuration and fills in its defaults, instance groups included."""

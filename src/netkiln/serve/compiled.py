@@ -40,11 +40,13 @@ def _open(setup: Setup, threads: int | None) -> Model:
     asked = config.parameters.get("intra_op_thread_count")
     if asked and asked.string_value.isdecimal():
         threads = int(asked.string_value) or threads
-    if is_kiln(setup.file):
+    if not setup.file.is_dir() and is_kiln(setup.file):
+        if setup.weights:
+            raise InputError(f"'{setup.file}' is compiled already, so --weights cannot change it. Give the original.")
         return load_kiln(setup.file, threads=threads)
     from netkiln.api.compiling import compile  # a repository of compiled models starts without onnx
 
-    return compile(setup.file, threads=threads)
+    return compile(setup.file, threads=threads, weights=setup.weights)
 
 
 def _tidy_soon(loop: asyncio.AbstractEventLoop) -> None:

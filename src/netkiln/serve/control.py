@@ -33,7 +33,7 @@ class Control:
     async def start(self) -> None:
         options = self._options
         if options.file:
-            files = ModelFiles.of_file(options.file)
+            files = ModelFiles.of_file(options.file, options.name, options.weights)
             self._catalog.install(files.name, await files.load(self._host, options.threads))
         names = list(find_models(options.repositories))
         await self._load_all(names if options.control != "explicit" or "*" in options.load else options.load)

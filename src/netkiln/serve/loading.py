@@ -45,14 +45,16 @@ class ModelFiles:
     is_from_file: bool = True  # whether errors can point into config.pbtxt
     only_file: Path | None = None  # for a model that is served without a repository
     uploaded: tempfile.TemporaryDirectory[str] | None = None
+    weights: str | None = None
 
     @staticmethod
     def in_folder(folder: Path) -> ModelFiles:
         return ModelFiles(folder.name, folder, read_config(folder / CONFIG))
 
     @staticmethod
-    def of_file(file: Path) -> ModelFiles:
-        return ModelFiles(file.stem, file.absolute().parent, ModelConfig(), False, file.absolute())
+    def of_file(file: Path, name: str | None, weights: str | None) -> ModelFiles:
+        place = file.absolute()
+        return ModelFiles(name or file.stem, place.parent, ModelConfig(), False, place, weights=weights)
 
     @staticmethod
     def of_upload(name: str, config: Any, files: Mapping[str, bytes]) -> ModelFiles:
@@ -150,7 +152,7 @@ class ModelFiles:
         config.backend = backend or ("netkiln" if file.suffix == ".pt2" else "onnxruntime")
         config.platform = config.platform or ("onnxruntime_onnx" if config.backend == "onnxruntime" else "")
         # A model with external data may be a folder.
-        return "compiled", file / "model.onnx" if file.is_dir() else file
+        return "compiled", file / "model.onnx" if file.is_dir() and not self.only_file else file
 
     async def _load_version(self, host: Host, version: int, threads: int | None, warns: bool) -> ServedModel:
         config = ModelConfig()
@@ -162,7 +164,7 @@ class ModelFiles:
             if model:
                 model.scheduler.dispatch()
 
-        setup = Setup(self.name, version, self.folder, file, config, Statistics(), wake)
+        setup = Setup(self.name, version, self.folder, file, config, Statistics(), wake, weights=self.weights)
         instances = await _start(kind, setup, host, threads)
         try:
             labels = {each.name: self._labels(each.label_filename) for each in config.output if each.label_filename}

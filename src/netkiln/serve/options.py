@@ -8,7 +8,9 @@ from pathlib import Path
 @dataclass(frozen=True)
 class Options:
     repositories: Sequence[Path] = ()
-    file: Path | None = None
+    file: Path | None = None  # or a checkpoint's folder
+    name: str | None = None  # of that model, if not its file's
+    weights: str | None = None  # to quantize that model's to
     control: str = "none"  # or "explicit" or "poll"
     load: Sequence[str] = ()
     poll_seconds: float = 15

@@ -1,6 +1,7 @@
 """`netkiln serve`: its flags, TLS and the token, and how it stops."""
 
 import http.client
+import json
 import signal
 import socket
 import ssl
@@ -96,6 +97,17 @@ def test_mutual_tls_admits_only_the_authoritys_clients(tmp_path):
             for identity in ((), stranger):
                 with pytest.raises((OSError, InferenceServerException)):
                     call(identity)
+
+
+def test_a_checkpoint_with_quantized_weights(tmp_path):
+    from tests.checkpoints import logits_of, save_random
+
+    expected = logits_of(save_random(tmp_path / "tiny-1.5", "gpt2", num_hidden_layers=1), [5, 6])[-1]
+    request = json.dumps({"inputs": [{"name": "input_ids", "datatype": "INT64", "shape": [1, 2], "data": [5, 6]}]})
+    with serving(tmp_path / "log", tmp_path / "tiny-1.5", "--weights", "int8") as server:
+        for _ in range(2):  # each request starts afresh
+            (logits,) = json.loads(server.call("POST", "/v2/models/tiny-1.5/infer", request)[1])["outputs"]
+            assert 1e-4 < abs(logits["data"] - expected).max() < 0.05 * abs(expected).max()
 
 
 def test_one_file_with_tls_a_token_and_tritons_flags(tmp_path):

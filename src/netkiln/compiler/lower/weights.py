@@ -1,4 +1,4 @@
-"""Lowers the products and tables whose weights stay as they are stored: narrow, in blocks, tied, or chosen by data.
+"""Lowers the products and tables whose weights stay as stored: narrow, in blocks, tied, mapped or chosen by data.
 
 Products of one left operand and weights in blocks become one GEMM, which rounds it once and wakes the threads once.
 """
@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from netkiln.base.dtypes import FLOAT16, FLOAT32, INT8, UINT8, Array, DType
-from netkiln.base.pages import forget_mapped
+from netkiln.base.pages import forget_mapped, is_mapped
 from netkiln.compiler.lower.operators import PACKED_MATMUL, PACKED_WEIGHTS, ROUND_ROWS
 from netkiln.ir import Graph, Node, Size, TensorType, Value, dim
 from netkiln.ir.rewrite import Replacement, Rewriter, rewrite
@@ -110,7 +110,7 @@ class _Lowering:
                 continue
             (stored, choice), left = weights, node.inputs[0]
             is_plain = stored.values.dtype == FLOAT32 and choice is None and stored.identity not in tables
-            if is_plain or not (microkernel := self._microkernel(stored, left)):
+            if (is_plain and not is_mapped(stored.values)) or not (microkernel := self._microkernel(stored, left)):
                 continue
             own = stored.identity, microkernel.left == INT8
             if own not in taken:

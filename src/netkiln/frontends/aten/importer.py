@@ -1,6 +1,7 @@
 """Turns a program from `torch.export` into a graph."""
 
 import hashlib
+import itertools
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -14,8 +15,9 @@ from torch.export.graph_signature import InputKind, OutputKind, OutputSpec
 from torch.utils._pytree import TreeSpec
 
 from netkiln import ops
-from netkiln.base.dtypes import INT64
+from netkiln.base.dtypes import INT64, UINT8, Array
 from netkiln.base.errors import InputError, ModelError, UnsupportedError
+from netkiln.base.pages import LEAST_SPILLED, spill
 from netkiln.frontends.aten import guards
 from netkiln.frontends.aten.decompositions import corrected_tracing, decompositions
 from netkiln.frontends.aten.dtypes import Weak, from_torch, tensor_of
@@ -75,13 +77,14 @@ def import_program(program: ExportedProgram, shapes: Mapping[str, NamedShape], o
     stored = {**program.state_dict, **program.constants}
     changed = {spec.target for spec in program.graph_signature.output_specs if spec.kind in _STATE}
     state: list[Value] = []
+    spilled = _spilled(stored) if weight_bytes(program) >= LEAST_SPILLED else {}
     for node, spec in placeholders.items():
         tensor = stored.get(spec.target or "")
         if isinstance(tensor, Tensor) and spec.target in changed:
             given[node] = ops.placeholder(str(spec.target), tensor.shape, from_torch(tensor.dtype))
             state.append(given[node])
         elif isinstance(tensor, Tensor) and node.users:
-            given[node] = ops.constant(array_of(tensor))
+            given[node] = ops.constant(spilled[spec.target] if spec.target in spilled else array_of(tensor))
             given[node].name = spec.target
     try:
         translation = Translation(program.graph_module, given, symbols)
@@ -99,6 +102,27 @@ def import_program(program: ExportedProgram, shapes: Mapping[str, NamedShape], o
     updates = {spec.target: value for kind in _STATE for spec, value in _returned(program, translation, kind)}
     buffers = {value: (stored[str(value.name)], updates[value.name]) for value in state}
     return _with_buffers(inputs, chosen, buffers, requirements)
+
+
+def weight_bytes(program: ExportedProgram) -> int:
+    tensors = (*program.state_dict.values(), *program.constants.values())
+    return sum(each.numel() * each.element_size() for each in tensors if isinstance(each, Tensor))
+
+
+def _spilled(stored: Mapping[str, Any]) -> dict[str | None, Array]:
+    """Copies of the matrices, mapped from a file. Tied ones share theirs."""
+    plain = {name: x for name, x in stored.items() if type(x) in (Tensor, torch.nn.Parameter) and x.dim() > 1}
+    dense = {name: x for name, x in plain.items() if x.layout == torch.strided and x.is_floating_point() and x.is_cpu}
+    keys = {name: (x.data_ptr(), x.dtype, x.shape, x.stride()) for name, x in dense.items()}
+    # The widest types come first, which keeps each aligned.
+    distinct = {keys[name]: dense[name] for name in sorted(dense, key=lambda name: -dense[name].element_size())}
+    sizes = [each.nbytes for each in distinct.values()]
+    whole = spill(array_of(each).reshape(-1).view(UINT8).data for each in distinct.values()) if any(sizes) else None
+    if whole is None:
+        return {}
+    ends = dict(zip(distinct, itertools.accumulate(sizes), strict=True))
+    parts = {name: whole[ends[keys[name]] - x.nbytes : ends[keys[name]]] for name, x in dense.items()}
+    return {name: parts[name].view(from_torch(x.dtype)).reshape(x.shape) for name, x in dense.items()}
 
 
 def _with_buffers(

@@ -1,7 +1,9 @@
 """A model's file, and the files beside it that hold its weights."""
 
 import os
+import weakref
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path, PureWindowsPath
 
 import numpy as np
@@ -11,9 +13,12 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto
 from netkiln.base.dtypes import Array
 from netkiln.base.errors import FileError
 from netkiln.base.files import PathLike, reading
+from netkiln.base.pages import LEAST_SPILLED, spill
+from netkiln.frontends.onnx.large_files import read_without_weights
 from netkiln.frontends.onnx.structure import subgraphs_of
 
 _PROTOBUF_LIMIT = 2**31
+_LEAST_MAPPED = 2**18  # bytes of a tensor
 _FOREIGN_STARTS = {
     b"PK\x03\x04": "a zip archive, such as a PyTorch checkpoint",
     b"\x1f\x8b": "a gzip archive",
@@ -23,27 +28,39 @@ _FOREIGN_STARTS = {
     b"<": "a web page or XML",
 }
 
+_spilled: weakref.WeakValueDictionary[object, Array] = weakref.WeakValueDictionary()  # while a graph holds a tensor
 
-def read_model(path: PathLike) -> ModelProto:
-    """The model in the file at `path`. External data stays in its files."""
+
+def read_model(path: PathLike, *, leaves_weights: bool = False) -> ModelProto:
+    """The model in the file at `path`. External data stays in its files, and so may a large model's own weights."""
     with reading(path) as file:
         start = file.read(8)
         for magic, kind in _FOREIGN_STARTS.items():
             if start.startswith(magic):
                 raise FileError(f"'{path}' is not an ONNX model; it looks like {kind}")
-        if os.fstat(file.fileno()).st_size >= _PROTOBUF_LIMIT:
+        if (size := os.fstat(file.fileno()).st_size) >= _PROTOBUF_LIMIT:
             raise FileError(f"'{path}' is not an ONNX model: one of over 2 GB keeps its weights in other files")
         file.seek(0)
-        contents = file.read()
-    model = ModelProto()
-    try:
-        model.ParseFromString(contents)
-    except (DecodeError, UnicodeDecodeError):
-        raise FileError(f"'{path}' is not an ONNX model, or is truncated or damaged") from None
+        try:
+            if leaves_weights and size >= LEAST_SPILLED and _can_be_named(Path(path)):
+                model = read_without_weights(file, size, Path(path).name)
+            else:
+                model = ModelProto.FromString(file.read())
+        except (DecodeError, UnicodeDecodeError):
+            raise FileError(f"'{path}' is not an ONNX model, or is truncated or damaged") from None
     if not model.HasField("graph") or not model.opset_import:
         lacking = "operator set" if model.HasField("graph") else "graph"
         raise FileError(f"'{path}' is not an ONNX model, or is truncated: it has no {lacking}")
     return model
+
+
+def _can_be_named(path: Path) -> bool:
+    """As its own external data. A link that leads out of its folder cannot."""
+    try:
+        tensor = TensorProto(external_data=[{"key": "location", "value": path.name}])
+        return _locate(_location_of(tensor), path.parent) == path
+    except (FileError, ValueError):
+        return False
 
 
 def external_files(model: ModelProto, folder: Path | None) -> list[Path]:
@@ -73,9 +90,15 @@ def read_external(tensor: TensorProto, folder: Path | None, length: int) -> Arra
     if not length:
         return np.empty(0, np.uint8)
     with reading(path) as file:
-        available = os.fstat(file.fileno()).st_size
+        available = (status := os.fstat(file.fileno())).st_size
         if offset + length > available:
             raise FileError(f"'{path}' is truncated: it has {available:,} bytes and needs {offset + length:,}")
+        if available >= LEAST_SPILLED and length >= _LEAST_MAPPED:
+            identity = status.st_dev, status.st_ino, available, status.st_mtime_ns, status.st_ctime_ns
+            whole = _spilled.get(identity)
+            whole = spill(iter(partial(file.read, _LEAST_MAPPED), b"")) if whole is None else whole
+            if whole is not None and len(whole) == available:
+                return _spilled.setdefault(identity, whole)[offset : offset + length]
         file.seek(offset)
         return np.frombuffer(file.read(length), np.uint8)
 

@@ -139,6 +139,7 @@ def lone_row_product(module: Module, tile: Tile) -> Function:
     """`multiply(row, panel, sums, run)`. Its time is that of reading the panel, which it splits or prefetches."""
     parts = min((module.target.registers - _SPARE_REGISTERS) // tile.vectors, tile.microkernel.read_streams)
     tuning = module.target.tuning
+    distance = tuning.prefetch_vectors * tile.lanes * tile.dtype.itemsize
 
     def write(k: Kernel, row: Pointer, panel: Pointer, sums: Pointer, run: Expr) -> None:
         accumulators, length = [Accumulators(k, tile, 1) for _ in range(parts)], run // parts
@@ -148,7 +149,7 @@ def lone_row_product(module: Module, tile: Tile) -> Function:
         with k.loop(length, step=_PART) as start:
             with k.loop(lesser_of(length, start + _PART), start) as step:
                 if parts == 1:
-                    ahead = (panel + step * tile.step_size).to(UINT8) + tuning.prefetch_vectors * tile.lanes * tile.dtype.itemsize
+                    ahead = (panel + step * tile.step_size).to(UINT8) + distance
                     for line in range(0, tile.step_bytes, tuning.cache_line_bytes):
                         (ahead + line).prefetch()
                 for number, part in enumerate(accumulators):
