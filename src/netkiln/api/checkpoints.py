@@ -7,12 +7,12 @@ from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from netkiln.base.errors import FileError, InputError
+from netkiln.base.errors import FileError
 from netkiln.base.extras import missing_extra
 from netkiln.base.lazy import cached_property
 from netkiln.base.pages import release_free_memory
 from netkiln.ir import Graph
-from netkiln.passes.specialise import with_input_shapes
+from netkiln.passes.specialise import specialise
 
 if TYPE_CHECKING:
     from netkiln.api.sources import Request
@@ -57,13 +57,7 @@ class CheckpointSource:
         return graph
 
     def graph(self, request: "Request") -> Graph:
-        graph = self._graph
-        if request.outputs is not None:
-            known = {**graph.values, **graph.outputs}
-            if unknown := [name for name in request.outputs if name not in known]:
-                raise InputError(f"the model has no value named '{unknown[0]}'")
-            graph = graph.with_outputs({name: known[name] for name in request.outputs})
-        return with_input_shapes(graph, request.shapes) if request.shapes else graph
+        return specialise(self._graph, request.shapes, request.outputs)
 
     def operators(self) -> Counter[str]:
         return Counter(node.op.name for node in self._graph.nodes)

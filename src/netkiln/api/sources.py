@@ -25,7 +25,7 @@ from netkiln.formats import kiln
 from netkiln.frontends import onnx
 from netkiln.ir import Graph
 from netkiln.passes.block_quantize import prepared, quantize_weights
-from netkiln.passes.specialise import with_input_shapes
+from netkiln.passes.specialise import specialise
 from netkiln.passes.state import pair_names, with_cache_width, with_state
 
 if TYPE_CHECKING:
@@ -57,13 +57,7 @@ class GraphSource:
     digest = None  # not cached
 
     def graph(self, request: Request) -> Graph:
-        graph = self.original
-        if request.outputs is not None:
-            known = {**graph.values, **graph.outputs}
-            if unknown := [name for name in request.outputs if name not in known]:
-                raise InputError(f"the graph has no value named '{unknown[0]}'")
-            graph = graph.with_outputs({name: known[name] for name in request.outputs})
-        return with_input_shapes(graph, request.shapes) if request.shapes else graph
+        return specialise(self.original, request.shapes, request.outputs)
 
     def operators(self) -> Counter[str]:
         return Counter(node.op.name for node in self.original.nodes)

@@ -1,7 +1,5 @@
 """What a front end does when a model's structure depends on something that only a run provides."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from typing import cast
 

@@ -1,7 +1,5 @@
 """Rebuilding a graph node by node."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import TypeAlias

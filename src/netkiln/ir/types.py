@@ -1,7 +1,5 @@
 """Tensor types, and the conditions on sizes that only a run can settle."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar

@@ -1,7 +1,5 @@
 """The activation functions beside those in `nn`."""
 
-from __future__ import annotations
-
 from netkiln.ir import Value
 from netkiln.ops.elementwise import absolute, clip, exp, log, tanh, where
 from netkiln.ops.nn import relu, sigmoid, widening

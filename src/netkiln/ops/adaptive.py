@@ -1,7 +1,5 @@
 """Pooling (batch, channels, *spatial) to given sizes. The windows cover each axis evenly, and may overlap."""
 
-from __future__ import annotations
-
 from netkiln.base import dtypes
 from netkiln.base.dtypes import INT64
 from netkiln.ir import Shape, Size, Value, dim

@@ -3,8 +3,6 @@
 Keys and values may have fewer heads than the queries: grouped-query attention (Ainslie et al., 2023).
 """
 
-from __future__ import annotations
-
 import math
 from typing import NamedTuple
 

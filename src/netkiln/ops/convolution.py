@@ -1,7 +1,5 @@
 """Convolutions that are built from the ordinary one. Tensors are (batch, channels, *spatial)."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from typing import NamedTuple

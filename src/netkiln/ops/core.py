@@ -1,7 +1,5 @@
 """How an operator is defined and applied, and the three that have no inputs."""
 
-from __future__ import annotations
-
 import functools
 import operator
 from collections.abc import Callable, Iterable, Sequence

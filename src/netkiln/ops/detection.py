@@ -1,7 +1,5 @@
 """Operators on the boxes of object detectors. Each loops over boxes or classes, whose work differs."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 
 from netkiln.base.dtypes import BOOL, INT64

@@ -1,7 +1,5 @@
 """Sizes that depend on data, checks on sizes, and random numbers."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np

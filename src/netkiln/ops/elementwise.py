@@ -1,7 +1,5 @@
 """Operators on single elements. Operands broadcast as in NumPy, and a Python number takes the other's type."""
 
-from __future__ import annotations
-
 import math
 import operator
 from collections.abc import Callable

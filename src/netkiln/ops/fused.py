@@ -3,8 +3,6 @@
 A normalization runs over as many last axes as its scale has. Its statistics keep those axes, with the size 1.
 """
 
-from __future__ import annotations
-
 from netkiln.base import dtypes
 from netkiln.base.dtypes import FLOAT32, INT8, INT32, INT64, DType
 from netkiln.base.errors import ModelError

@@ -1,7 +1,5 @@
 """Gradients. That of a function which is built from simple operators follows from its graph."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 
 from netkiln.base import dtypes

@@ -3,8 +3,6 @@
 A value is stored as `clip(round(x / scale) + offset, -128, 127)`, so the offset is the zero point.
 """
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

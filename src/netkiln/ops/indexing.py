@@ -3,8 +3,6 @@
 A negative index counts from the end. One that is out of range makes the run fail with an error.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Literal
 

@@ -1,7 +1,5 @@
 """Matrix multiplication, convolution and pooling. The primitives are channels-last."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NamedTuple

@@ -1,7 +1,5 @@
 """The negative log-likelihood of classes. Inputs are (batch, classes, *spatial) and labels (batch, *spatial)."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 from netkiln.base.dtypes import BOOL, INT64, DType

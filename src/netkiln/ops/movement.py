@@ -1,7 +1,5 @@
 """Operators that move elements and compute nothing. Most end up as index arithmetic in another kernel."""
 
-from __future__ import annotations
-
 import builtins
 import itertools
 from collections.abc import Iterable, Sequence
@@ -100,6 +98,10 @@ TRANSPOSE = Primitive("transpose", _transpose_type, _transpose, _transpose)
 def transpose(x: Value, order: Iterable[SupportsIndex]) -> Value:
     axes = tuple(normalize_axis(axis, x.rank) for axis in order)
     return x if axes == tuple(range(x.rank)) else TRANSPOSE(x, order=axes)
+
+
+def inverse_order(order: Sequence[int]) -> tuple[int, ...]:
+    return tuple(order.index(axis) for axis in range(len(order)))
 
 
 def move_axis(x: Value, source: int, destination: int) -> Value:

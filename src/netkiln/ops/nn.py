@@ -1,7 +1,5 @@
 """The layers of neural networks, as decompositions. Each computes narrow floats in float32."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """The normalizations beside layer and batch norm. Those with channels take (batch, channels, *spatial)."""
 
-from __future__ import annotations
-
 from netkiln.base import dtypes
 from netkiln.base.errors import ModelError
 from netkiln.ir import Value, dim

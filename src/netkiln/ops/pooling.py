@@ -1,7 +1,5 @@
 """Pooling of tensors shaped (batch, channels, *spatial), and the other uses of a sliding window."""
 
-from __future__ import annotations
-
 from netkiln.base import dtypes
 from netkiln.base.dtypes import INT64
 from netkiln.ir import Needs, Shape, Value, dim

@@ -1,7 +1,5 @@
 """Linear quantization: a real number is `(stored - zero_point) * scale`. Scales and zero points broadcast."""
 
-from __future__ import annotations
-
 from functools import reduce
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Operators that combine or order the elements along axes."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from typing import Any, Literal, SupportsIndex, TypeAlias
 

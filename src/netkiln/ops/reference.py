@@ -1,7 +1,5 @@
 """Runs a graph with NumPy, one operator at a time. Slow, and the judge of what compiled code must give."""
 
-from __future__ import annotations
-
 import itertools
 from collections import Counter
 from collections.abc import Mapping, Sequence

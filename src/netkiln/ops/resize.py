@@ -1,7 +1,5 @@
 """Resizing, one axis at a time. Positions and weights depend only on sizes, so with fixed sizes they fold."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias

@@ -1,7 +1,5 @@
 """Reading a tensor (batch, channels, *spatial) at positions that data gives and that lie between its elements."""
 
-from __future__ import annotations
-
 import functools
 import operator
 from collections.abc import Sequence

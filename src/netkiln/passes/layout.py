@@ -13,7 +13,17 @@ from netkiln.ops.core import Axes, as_array, make_node
 from netkiln.ops.elementwise import Elementwise
 from netkiln.ops.indexing import GATHER
 from netkiln.ops.linear import CONV
-from netkiln.ops.movement import BROADCAST, CLAMPED_SLICE, CONCAT, PAD, SLICE, TRANSPOSE, reshape, transpose
+from netkiln.ops.movement import (
+    BROADCAST,
+    CLAMPED_SLICE,
+    CONCAT,
+    PAD,
+    SLICE,
+    TRANSPOSE,
+    inverse_order,
+    reshape,
+    transpose,
+)
 from netkiln.ops.reduction import REDUCE, mean_of
 
 _MOVES = (BROADCAST, PAD, SLICE, CLAMPED_SLICE, GATHER)
@@ -32,7 +42,7 @@ def sink_transposes(node: Node, rewriter: Rewriter) -> Replacement:
     order = _majority_order(voters)
     if order is None or not _suits(node, order):
         return None
-    undo = tuple(order.index(axis) for axis in range(len(order)))
+    undo = inverse_order(order)
     attrs = dict(node.attrs)
     if "axis" in attrs:
         attrs["axis"] = order[attrs["axis"]]

@@ -1,6 +1,6 @@
 """Gives a graph's symbolic sizes numbers or other names."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,6 +9,15 @@ from netkiln.frontends.shapes import NamedShape, check_input_names, size_replace
 from netkiln.ir import Graph, Node, Requirement, Shape, Size, Symbol, TensorType, Value, dim
 from netkiln.ir.node import map_dims
 from netkiln.ir.types import fill_message
+
+
+def specialise(graph: Graph, shapes: Mapping[str, NamedShape], outputs: Sequence[str] | None) -> Graph:
+    if outputs is not None:
+        known = {**graph.values, **graph.outputs}
+        if unknown := [name for name in outputs if name not in known]:
+            raise InputError(f"the graph has no value named '{unknown[0]}'")
+        graph = graph.with_outputs({name: known[name] for name in outputs})
+    return with_input_shapes(graph, shapes) if shapes else graph
 
 
 def with_input_shapes(graph: Graph, shapes: Mapping[str, NamedShape]) -> Graph:

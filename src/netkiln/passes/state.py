@@ -14,7 +14,7 @@ from netkiln.ops.dynamic import CHECKED, checked, read_sizes
 from netkiln.ops.elementwise import CAST
 from netkiln.ops.indexing import SCATTER
 from netkiln.ops.kv_cache import CACHED_ATTENTION, NEW_SESSION, attend_with_past, sessions_input
-from netkiln.ops.movement import CONCAT, TRANSPOSE
+from netkiln.ops.movement import CONCAT, TRANSPOSE, inverse_order
 from netkiln.ops.weights import dequantize_blocks
 
 # How exporters name an output after its input.
@@ -151,7 +151,7 @@ def _in_stored_orders(graph: Graph, states: list[StateInfo], updates: Mapping[st
     for state in by_update.values():
         past = inputs[state.input]
         inputs[state.input] = ops.placeholder(state.input, [past.shape[axis] for axis in state.order], past.dtype)
-        new[past] = ops.transpose(inputs[state.input], _inverse(state.order))
+        new[past] = ops.transpose(inputs[state.input], inverse_order(state.order))
         if state.input in defaults:
             defaults[state.input] = defaults[state.input].transpose(state.order)
     binders = {}
@@ -169,7 +169,7 @@ def _in_stored_orders(graph: Graph, states: list[StateInfo], updates: Mapping[st
         else:
             parts = [ops.cast(ops.transpose(each, state.order), stored.dtype) for each in operands[1:]]
             outputs[state.output] = ops.concat([stored, *parts], 0)
-            present = ops.transpose(outputs[state.output], _inverse(state.order))
+            present = ops.transpose(outputs[state.output], inverse_order(state.order))
             new[old.output] = ops.reshape(ops.cast(present, old.output.dtype), old.output.shape)
     outputs = {name: outputs[name] if name in outputs else new[value] for name, value in graph.outputs.items()}
     return Graph(
@@ -180,10 +180,6 @@ def _in_stored_orders(graph: Graph, states: list[StateInfo], updates: Mapping[st
         _binders=binders,
         _traits=replace(graph.traits, state=tuple(states), buffers=()),
     )
-
-
-def _inverse(order: tuple[int, ...]) -> list[int]:
-    return [order.index(axis) for axis in range(len(order))]
 
 
 def _in_pages(graph: Graph, pairs: Mapping[str, str]) -> Graph | None:

@@ -12,18 +12,13 @@ import torch
 from torch import fx
 from torch._ops import OpOverload
 
-from netkiln import ops
+from netkiln.frontends.aten.layers import linear
 from netkiln.frontends.aten.registry import lower, supports
 from netkiln.ir import Value
 
 aten = torch.ops.aten
 _CASTS = (aten.to.dtype, aten.to.device, aten.to.dtype_layout, aten.type_as.default)
 _WITHOUT_CODE = (operator.getitem, aten._assert_tensor_metadata.default)
-
-
-def _linear(input: Value, weight: Value, bias: Value | None = None) -> Value:
-    product = input @ ops.transpose(weight, [1, 0])
-    return product if bias is None else product + bias
 
 
 def _layer_norm(x: Value, shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5, *_: bool) -> Any:
@@ -36,7 +31,7 @@ def _same(x: Value, *_: object, **__: object) -> Value:
 
 
 COMPOSITES: dict[object, Callable[..., Value]] = {
-    aten.linear.default: _linear,
+    aten.linear.default: linear,
     aten.layer_norm.default: _layer_norm,
     **dict.fromkeys([*_CASTS, aten.contiguous.default, aten.dropout.default], _same),
 }

@@ -36,6 +36,6 @@ def only(wanted: Sequence[bool], *gradients: Value | None) -> list[Value | None]
     return [gradient if is_wanted else None for is_wanted, gradient in zip(wanted, gradients, strict=True)]
 
 
-def linear(x: Value, weights: Value, bias: Value | None) -> Value:
+def linear(x: Value, weights: Value, bias: Value | None = None) -> Value:
     product = x @ ops.transpose(weights, [1, 0])
     return product if bias is None else product + bias

@@ -13,6 +13,7 @@ from netkiln.frontends.aten.registry import aten_op
 from netkiln.ir import Value
 from netkiln.ops.core import with_size
 from netkiln.ops.dynamic import with_shape
+from netkiln.ops.movement import inverse_order
 from netkiln.ops.reduction import Reducer, combiner, identity_of
 
 _REDUCERS: dict[str, Reducer] = {
@@ -97,10 +98,6 @@ def put(x: Value, index: Value, source: Value, accumulate: bool = False) -> Valu
     return ops.reshape(_write(flat(x), [flat(index)], updates, "add" if accumulate else None), x.shape)
 
 
-def _undone(order: Sequence[int]) -> list[int]:
-    return [order.index(axis) for axis in range(len(order))]
-
-
 @aten_op("index_put", "_unsafe_index_put", "_index_put_impl")
 def index_put(
     x: Value, items: Sequence[Value | None], values: Value, accumulate: bool = False, unsafe: bool = False
@@ -115,6 +112,6 @@ def index_put(
     while values.rank > len(order) and values.shape[0] == 1:
         values = values[0]
     require(values.rank <= len(order), f"the values, {values.type}, cannot be broadcast to the indexing result")
-    updates = ops.transpose(ops.expand_dims(values, range(len(order) - values.rank)), _undone(order))
+    updates = ops.transpose(ops.expand_dims(values, range(len(order) - values.rank)), inverse_order(order))
     written = _write(ops.transpose(x, chosen.order), chosen.indices, updates, "add" if accumulate else None)
-    return ops.transpose(written, _undone(chosen.order))
+    return ops.transpose(written, inverse_order(chosen.order))

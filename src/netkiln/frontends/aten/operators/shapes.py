@@ -12,7 +12,7 @@ from netkiln.frontends.aten.registry import Lowering, aten_op
 from netkiln.ir import Size, Value, dim
 from netkiln.ops.dynamic import with_shape
 from netkiln.ops.indexing import positions, windows
-from netkiln.ops.movement import tile
+from netkiln.ops.movement import inverse_order, tile
 from netkiln.ops.numerics import floored_remainder
 from netkiln.ops.selection import nonzero
 
@@ -169,7 +169,7 @@ def diagonal_scatter(x: Value, source: Value, offset: int = 0, first: int = 0, s
     indices = _diagonal_indices(front.shape[0], front.shape[1], offset)
     source = with_shape(ops.cast(source, x.dtype), (*front.shape[2:], indices[0].size), "src")
     written = ops.scatter(front, indices, ops.move_axis(source, -1, 0))
-    return ops.transpose(written, [order.index(axis) for axis in range(x.rank)])
+    return ops.transpose(written, inverse_order(order))
 
 
 @aten_op("diagonal_backward")

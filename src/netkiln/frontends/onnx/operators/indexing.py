@@ -10,9 +10,9 @@ from netkiln.base.limits import MAX_RANK
 from netkiln.frontends.deferred import known_size
 from netkiln.frontends.onnx.operators.choices import choose
 from netkiln.frontends.onnx.registry import onnx_op
-from netkiln.ir import Needs, Shape, Value
+from netkiln.ir import Value
 from netkiln.ops.core import as_value, normalize_axis, with_size
-from netkiln.ops.dynamic import checked
+from netkiln.ops.dynamic import with_shape
 from netkiln.ops.indexing import Combine, along_axis, positions
 from netkiln.ops.numerics import floored_remainder
 from netkiln.ops.reduction import combiner
@@ -25,18 +25,6 @@ _REDUCTIONS: dict[str, Combine] = {
     "min": "minimum",
     "mean": "add",
 }
-
-
-def _with_shape(x: Value, shape: Shape, role: str) -> Value:
-    """`x`, which must have `shape` exactly: broadcasting would hide a mistake."""
-    if x.rank != len(shape):
-        raise ModelError(f"{role} must have rank {len(shape)}, not {x.rank}")
-
-    def need_sizes(needs: Needs) -> None:
-        for axis, (size, wanted) in enumerate(zip(x.shape, shape, strict=True)):
-            needs.equal(size, wanted, f"axis {axis} of {role} has the size {{0}}, not {{1}}")
-
-    return checked(x, need_sizes)
 
 
 @onnx_op()
@@ -67,7 +55,7 @@ def _coordinates(indices: Value) -> list[Value]:
 def GatherND(x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
     if not 0 <= batch_dims < min(x.rank, indices.rank):
         raise ModelError(f"{x.type} and {indices.type} cannot share {batch_dims} batch axes")
-    indices = _with_shape(indices, x.shape[:batch_dims] + indices.shape[batch_dims:], "the indices")
+    indices = with_shape(indices, x.shape[:batch_dims] + indices.shape[batch_dims:], "the indices")
     batches = [positions(indices.shape[:-1], axis) for axis in range(batch_dims)]
     return ops.gather(x, batches + _coordinates(indices))
 
@@ -99,14 +87,14 @@ def _floored_mean(x: Value, indices: Sequence[Value], updates: Value, counts: Va
 @onnx_op(since=9, name="Scatter")
 @onnx_op(since=11)
 def ScatterElements(x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: str = "none") -> Value:
-    updates = _with_shape(updates, indices.shape, "the updates")
+    updates = with_shape(updates, indices.shape, "the updates")
     return _scatter(x, _element_indices(x, indices, axis), updates, reduction)
 
 
 @onnx_op(since=11)
 def ScatterND(x: Value, indices: Value, updates: Value, *, reduction: str = "none") -> Value:
     coordinates = _coordinates(indices)
-    updates = _with_shape(updates, indices.shape[:-1] + x.shape[len(coordinates) :], "the updates")
+    updates = with_shape(updates, indices.shape[:-1] + x.shape[len(coordinates) :], "the updates")
     if not coordinates:  # each empty tuple addresses the whole tensor
         return _scatter(x[None], [ops.full(indices.shape[:-1], 0, INT64)], updates, reduction)[0]
     return _scatter(x, coordinates, updates, reduction)
@@ -119,7 +107,7 @@ def TensorScatter(
     axis = normalize_axis(axis, cache.rank)
     if axis == 0:
         raise ModelError("the sequence axis cannot be the batch axis")
-    update = _with_shape(update, with_size(cache.shape, axis, update.shape[axis]), "the update")
+    update = with_shape(update, with_size(cache.shape, axis, update.shape[axis]), "the update")
     leading = update.shape[: axis + 1]
     slots = positions(leading, axis)
     if write_indices is not None:

@@ -1,7 +1,5 @@
 """ONNX Runtime's attention operators."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """ONNX Runtime's GroupQueryAttention, which keeps a KV cache."""
 
-from __future__ import annotations
-
 from netkiln import ops
 from netkiln.base import dtypes
 from netkiln.base.dtypes import FLOAT32, INT64
