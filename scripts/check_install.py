@@ -24,9 +24,11 @@ from ray_cluster import local_cluster
 
 ROOT = Path(__file__).resolve().parents[1]
 ORIGINS = ["wheel", "git"]
-EXTRAS = {"serve": "git", "cross": "clone", "torch": "wheel", "ray": "wheel", "hub": "wheel"}  # and from where
+# And from where.
+EXTRAS = {"serve": "git", "cross": "clone", **dict.fromkeys(["torch", "ray", "hub", "text", "checkpoints"], "wheel")}
 PROGRAMS = ["bash", "git", "sh"]  # all that is on the PATH; pip is not, since the environment is never activated
 HUB_MODEL = "hf://Xenova/all-MiniLM-L6-v2/onnx/model_quantized.onnx"
+CHAT_MODEL = "hf://HuggingFaceTB/SmolLM2-135M-Instruct"
 
 # Each of these needs one extra.
 NEEDS = {
@@ -35,11 +37,15 @@ NEEDS = {
     "torch": ["python", "-c", "import netkiln.torch; netkiln.torch.register()"],
     "ray": ["python", "-c", "from netkiln.serve.cluster import app; app({})"],
     "hub": ["netkiln", "inspect", HUB_MODEL],
+    "text": ["netkiln", "chat", "digits.kiln"],
+    "checkpoints": ["netkiln", "inspect", "checkpoint"],
 }
 COPY_DEMO = """
-import shutil, numpy
+import os, shutil, numpy
 from netkiln.demo import HELD_OUT_PATH, MODEL_PATH
 shutil.copy(MODEL_PATH, "digits.onnx")
+os.mkdir("checkpoint")
+open("checkpoint/config.json", "w").write("{}")
 with numpy.load(HELD_OUT_PATH) as held_out:
     numpy.save("images.npy", held_out["images"][:8])
     numpy.save("labels.npy", held_out["labels"][:8])
@@ -136,10 +142,11 @@ def check_extra(user: User, extra: str) -> None:
     if extra == "hub":  # as in an environment that uv made
         user.run("pip", "uninstall", "--yes", "pip")
     command = user.advice_for(extra)
-    if extra == "torch":
+    if extra in ("torch", "checkpoints"):
         user.run("pip", "install", "torch==2.13.0")  # the release that is tested, and a CPU build where pip has one
     user.run(shutil.which("sh"), "-c", command)
-    {"serve": use_serve, "cross": use_cross, "torch": use_torch, "ray": use_ray, "hub": use_hub}[extra](user)
+    uses = {"serve": use_serve, "cross": use_cross, "torch": use_torch, "ray": use_ray, "hub": use_hub}
+    (uses | {"text": use_text, "checkpoints": use_checkpoints})[extra](user)
 
 
 def use_serve(user: User) -> None:
@@ -178,6 +185,24 @@ def use_ray(user: User) -> None:
 def use_hub(user: User) -> None:
     if "input_ids" not in user.run(*NEEDS["hub"]):
         sys.exit(f"netkiln inspect does not list the inputs of {HUB_MODEL}")
+
+
+def use_text(user: User) -> None:
+    """This environment compiles the checkpoint, and the user's runs it."""
+    subprocess.run(
+        [sys.executable, "-m", "netkiln", "compile", CHAT_MODEL, "-o", user.folder / "chat.kiln"], check=True
+    )
+    ask(user, "chat.kiln")
+
+
+def use_checkpoints(user: User) -> None:
+    ask(user, CHAT_MODEL)
+
+
+def ask(user: User, model: str) -> None:
+    reply = user.run("netkiln", "chat", model, "--prompt", "What is the capital of France?", "--max-tokens", "20")
+    if "Paris" not in reply:
+        sys.exit(f"{model} replies {reply!r}")
 
 
 def main() -> None:

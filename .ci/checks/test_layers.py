@@ -12,8 +12,6 @@ HERE = Path(__file__).parent
 # They compute nothing themselves.
 CONTAINERS = {"Container", "Module", "ModuleDict", "ModuleList", "ParameterDict", "ParameterList", "DataParallel"}
 BASES = {"RNNBase", "RNNCellBase"}
-# An exported program cannot keep state, and these change what their outputs read.
-STATEFUL = {"Embedding/max_norm", "Conv1d/spectral_norm", "Conv1d/hooked spectral_norm"}
 SWEEPS = {
     "every case on the device": ["--reference", "--ways", "device"],
     "a part traced": ["--reference", "--ways", "compile", "export", "--part", "1/5"],
@@ -35,7 +33,6 @@ def test_layers_match_the_cpu(sweep, tmp_path):
     environment = {**os.environ, "NETKILN_CACHE_DIR": str(tmp_path), "OMP_NUM_THREADS": "1"}
     run = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=900, check=False)
     lines = [line.split(" | ") for line in run.stdout.splitlines() if " | " in line]
-    refused = [line for line in lines if line[0] == "missing" and not (line[1] == "export" and line[3] in STATEFUL)]
-    assert refused + [line for line in lines if line[0] == "WRONG"] == []
+    assert [line for line in lines if line[0] in ("missing", "WRONG")] == []
     assert run.returncode == 0, run.stderr
     assert sum(line[0] == "equal" for line in lines) > 0.9 * len(lines)

@@ -3,7 +3,7 @@
 import os
 import posixpath
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any
@@ -55,7 +55,8 @@ def _parse(address: str) -> "HfUri":
     try:
         from huggingface_hub import parse_hf_uri
     except ImportError:
-        raise missing_extra("hub", "an hf:// model") from None
+        names_a_file = address.rstrip("/").count("/") > 3
+        raise missing_extra("hub" if names_a_file else "checkpoints", "an hf:// model") from None
     try:
         parsed = parse_hf_uri(address)
     except ValueError as error:
@@ -67,8 +68,9 @@ def _parse(address: str) -> "HfUri":
 
 def _checkpoint(repository: "HfUri") -> Path:
     from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import disable_progress_bars
 
-    with _explaining(repository):
+    with _explaining(repository), nullcontext() if os.isatty(2) else disable_progress_bars():
         patterns: dict[str, Any] = {"allow_patterns": list(_WANTED), "ignore_patterns": list(_UNWANTED)}
         return Path(snapshot_download(repository.id, revision=repository.revision, **patterns))
 

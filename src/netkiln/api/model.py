@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NoReturn
 
 from netkiln.api.hub import local_file
@@ -11,6 +12,7 @@ from netkiln.base.errors import InputError
 from netkiln.base.files import PathLike
 from netkiln.base.lazy import cached_property
 from netkiln.base.limits import MAX_THREADS
+from netkiln.base.pages import in_pieces, is_mapped, joined
 from netkiln.formats import kiln
 from netkiln.formats.kiln import Artifact, TensorInfo
 from netkiln.runtime.executable import Executable
@@ -77,6 +79,8 @@ class CompiledModel(ArtifactModel):
     @cached_property
     def executable(self) -> Executable:
         """Loaded on first use, because a model for another CPU can still be saved."""
+        if is_mapped(weights := self.artifact.weights):  # huge pages are quicker to read
+            self.artifact = replace(self.artifact, weights=joined(in_pieces(weights), len(weights)))
         return Executable(self.artifact, self.threads)
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:

@@ -1,18 +1,21 @@
 """Memory that comes straight from the system, and goes straight back."""
 
 import gc
+import math
 import mmap
 import tempfile
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
 from netkiln.base import system
-from netkiln.base.dtypes import Array
+from netkiln.base.dtypes import Array, DType
 
 LEAST_SPILLED = 64 * 2**20  # bytes of a model's weights. With fewer, a few copies in memory do no harm
 
+_ALIGNMENT = 64
+_PIECE = 8 * 2**20
 _HUGE_PAGE = 2 * 1024 * 1024
 
 _mapped: weakref.WeakValueDictionary[int, Array] = weakref.WeakValueDictionary()
@@ -43,9 +46,47 @@ def spill(pieces: Iterable[bytes | memoryview]) -> Array | None:
         with tempfile.TemporaryFile() as file:
             file.writelines(pieces)
             file.flush()
+            if not file.tell():
+                return None
             return mark_mapped(np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8))
     except OSError:
         return None
+
+
+def spill_arrays(make: Callable[[], Iterable[Array]]) -> list[Array]:
+    """The arrays, mapped. Only one is in memory at a time, unless there is no room for them and they are made again."""
+    places: list[tuple[int, tuple[int, ...], DType]] = []
+
+    def pieces() -> Iterator[bytes | memoryview]:
+        offset = 0
+        for array in make():
+            places.append((offset, array.shape, array.dtype))
+            yield np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+            yield (gap := bytes(_ALIGNMENT - array.nbytes % _ALIGNMENT))
+            offset += array.nbytes + len(gap)
+
+    whole = spill(pieces())
+    if whole is None:
+        return list(make())
+    return [
+        whole[start:][: math.prod(shape) * dtype.itemsize].view(dtype).reshape(shape) for start, shape, dtype in places
+    ]
+
+
+def in_pieces(data: Array) -> Iterator[Array]:
+    """Of bytes. If they are mapped, each piece leaves memory once it has been used."""
+    for start in range(0, len(data), _PIECE):
+        yield (piece := data[start : start + _PIECE])
+        forget_mapped(piece)
+
+
+def joined(pieces: Iterable[Array], nbytes: int) -> Array:
+    """In fresh pages."""
+    whole, offset = fresh_pages(nbytes), 0
+    for piece in pieces:
+        whole[offset : offset + len(piece)] = piece
+        offset += len(piece)
+    return whole
 
 
 def forget_mapped(array: Array) -> None:

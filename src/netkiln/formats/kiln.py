@@ -28,7 +28,7 @@ from netkiln.base.errors import CheckKind, FileError
 from netkiln.base.files import PathLike, reading, writing
 from netkiln.base.lazy import cached_property
 from netkiln.base.limits import MAX_NODES, MAX_RANK, MAX_SIZE
-from netkiln.base.pages import fresh_pages
+from netkiln.base.pages import fresh_pages, in_pieces
 from netkiln.base.state import SESSIONS, StateInfo
 from netkiln.formats.fields import field, items
 
@@ -159,10 +159,12 @@ def write(artifact: Artifact, path: PathLike) -> None:
     sections = [_encode(artifact.manifest), artifact.code, artifact.pool_code, artifact.texts]
     front = b"".join([_LENGTHS[VERSION].pack(*map(len, sections), artifact.weights.nbytes), *sections])
     front += bytes(-(_START.size + len(front)) % _PAGE)
-    checksum = zlib.crc32(artifact.weights.data, zlib.crc32(front))
+    checksum = zlib.crc32(front)
+    for piece in in_pieces(artifact.weights):
+        checksum = zlib.crc32(piece.data, checksum)
     with writing(path) as file:
         file.write(_START.pack(MAGIC, VERSION, checksum) + front)
-        file.write(artifact.weights.data)
+        file.writelines(piece.data for piece in in_pieces(artifact.weights))
 
 
 def read(path: PathLike) -> Artifact:

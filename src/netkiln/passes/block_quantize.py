@@ -1,6 +1,6 @@
 """Quantizes weights alone, in blocks. It needs no samples."""
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeAlias
 
@@ -9,7 +9,7 @@ import numpy as np
 from netkiln.base import system
 from netkiln.base.dtypes import FLOAT16, FLOAT32, UINT8, Array
 from netkiln.base.errors import UnsupportedError
-from netkiln.base.pages import forget_mapped
+from netkiln.base.pages import LEAST_SPILLED, forget_mapped, spill_arrays
 from netkiln.ir import Graph, Node, Value
 from netkiln.ir.rewrite import Replacement, Rewriter, rewrite
 from netkiln.ops.attention import scaled_dot_product_attention
@@ -58,14 +58,23 @@ def prepared(graph: Graph) -> Graph:
 
 def quantize_weights(graph: Graph, bits: int, quantizer: Quantizer | None = None) -> Graph:
     """Of a `prepared` graph's products and embedding tables. The products round their other operand to int8."""
-    widths, done = choose_bits(graph, bits), dict[Hashable, Value]()
+    widths = choose_bits(graph, bits)
+    matrices = {each.identity: each for node in nodes_within(graph) if (each := _matrix_of(node))}
+
+    def arrays() -> Iterator[Array]:
+        for identity, width in widths.items():
+            found = (quantizer or search_scales)(matrices[identity], width)
+            assert found.scales is not None
+            yield from (found.values, found.scales)
+
+    is_large = sum(matrices[identity].values.nbytes for identity in widths) >= LEAST_SPILLED
+    parts = map(constant, spill_arrays(arrays) if is_large else arrays())
+    done = {
+        identity: block_weights(next(parts), next(parts), None, bits=width, depth=matrices[identity].depth)
+        for identity, width in widths.items()
+    }
 
     def quantized(stored: Stored) -> Value:
-        if stored.identity not in done:
-            found = (quantizer or search_scales)(stored, widths[stored.identity])
-            assert found.scales is not None
-            arrays = constant(found.values), constant(found.scales)
-            done[stored.identity] = block_weights(*arrays, None, bits=found.bits, depth=found.depth)
         like = done[stored.identity].node  # each graph and subgraph needs nodes of its own
         return like.copy([each.node.copy(()).output for each in like.inputs]).output
 
@@ -105,6 +114,12 @@ def choose_bits(graph: Graph, bits: int) -> dict[Hashable, int]:
     if sum(map(sizes.__getitem__, of_values)) <= _MOST_VALUES * sum(sizes.values()):
         chosen |= dict.fromkeys(of_values, 8)
     return chosen
+
+
+def _matrix_of(node: Node) -> Stored | None:
+    if node.op is MATMUL and (weights := weights_of(node)):
+        return weights.stored
+    return table_of(node.inputs[0]) if is_row_lookup(node) else None
 
 
 def _can_quantize(stored: Stored) -> bool:
@@ -149,7 +164,7 @@ def search_scales(weights: Stored, bits: int) -> Stored:
 def best_scales(blocks: Array, bits: int, importance: Array | None = None) -> Array:
     """For each column of `blocks`. Each trial rounds, and fits its scale by least squares, weighted by `importance`.
 
-    Without samples, a large weight counts for more, as in llama.cpp's quantizers: a plain fit clips those that matter.
+    At 4 bits a plain fit clips the weights that matter, so by default a large one counts for more.
     """
     half, low, high = 2 ** (bits - 1), blocks.min(0), blocks.max(0)
     extreme = np.where(-low > high, low, high)
@@ -157,7 +172,7 @@ def best_scales(blocks: Array, bits: int, importance: Array | None = None) -> Ar
         raise UnsupportedError("a weight is infinite, NaN or over 400,000, so it cannot be quantized in blocks")
     unit = blocks / np.where(extreme == 0, 1, extreme)
     if importance is None:
-        importance = np.sqrt(np.square(unit) + np.square(unit).mean(0))
+        importance = np.sqrt(np.square(unit) + np.square(unit).mean(0)) if bits == 4 else np.ones((1, 1), FLOAT32)
     importance = importance / max(importance.max(), _TINY)
     best, best_gain, levels = np.zeros_like(extreme), np.zeros_like(extreme), np.empty_like(blocks)
     for trial in _TRIALS[bits]:

@@ -3,6 +3,8 @@
 import json
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -40,8 +42,6 @@ class TextModel:
     """What `netkiln.text.load` returns. Threads may share one."""
 
     def __init__(self, model: Model) -> None:
-        if not find_spec("tokenizers") or not find_spec("jinja2"):
-            raise missing_extra("text", "netkiln.text")
         from netkiln.text.tokens import Tokens
 
         self._texts = model.artifact.attachments() if isinstance(model, ArtifactModel) else {}
@@ -149,12 +149,15 @@ def load(model: PathLike | Model, *, weights: str | None = None, threads: int | 
 
     `weights` and `threads` are as for `nk.compile`. A model that is compiled already, even on a board, also serves.
     """
-    if isinstance(model, Model):
+    path = model if isinstance(model, Model) else local_file(model)
+    is_checkpoint = isinstance(path, str | os.PathLike) and os.path.isdir(path)
+    if not find_spec("tokenizers") or not find_spec("jinja2"):
+        raise missing_extra("checkpoints" if is_checkpoint else "text", "a model that takes text")
+    if isinstance(path, Model):
         if weights is not None or threads is not None:
             raise InputError("the model is compiled already, so `weights` and `threads` cannot change it")
-        return TextModel(model)
-    path = local_file(model)
-    if isinstance(path, str | os.PathLike) and os.path.isdir(path):
+        return TextModel(path)
+    if is_checkpoint:
         from netkiln.api.compiling import compile
 
         return TextModel(compile(path, weights=weights, threads=threads))
@@ -162,4 +165,8 @@ def load(model: PathLike | Model, *, weights: str | None = None, threads: int | 
         raise FileError(_NO_CHECKPOINT.format(f"'{model}'"))
     if weights is not None:
         raise InputError(f"'{model}' is compiled already, so `weights` cannot change it. Give the checkpoint.")
-    return TextModel(netkiln.api.model.load(path, threads=threads))
+    with ThreadPoolExecutor(1) as reader:  # reading releases the GIL, and these imports take as long
+        loading = reader.submit(netkiln.api.model.load, path, threads=threads)
+        for name in ("tokens", "templates"):
+            import_module(f"netkiln.text.{name}")
+        return TextModel(loading.result())

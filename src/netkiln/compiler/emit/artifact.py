@@ -1,13 +1,16 @@
 """What an artifact holds beside its code: the manifest and the weights."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from netkiln.base.dtypes import Array
-from netkiln.base.pages import forget_mapped, fresh_pages
+from netkiln.base.pages import LEAST_SPILLED, forget_mapped, in_pieces, is_mapped, joined, spill
 from netkiln.compiler.lower.kv_cache import page_bytes
 from netkiln.compiler.lower.weights import Panels
 from netkiln.compiler.plan.program import Checks, Plan
 from netkiln.compiler.select.steps import Step
+from netkiln.formats.abi import ALIGNMENT
 from netkiln.formats.kiln import KernelInfo, Manifest, TensorInfo, size_name
 from netkiln.ir import Value
 
@@ -37,15 +40,22 @@ def manifest_of(plan: Plan, checks: Checks) -> Manifest:
 
 
 def weights_of(plan: Plan) -> Array:
-    weights = fresh_pages(plan.weight_bytes)
-    for offset, weight in plan.weights:
+    """Those that come from a file stream into another, so that they are never all in memory."""
+    parts = [part.values for _, each in plan.weights if isinstance(each, Panels) for part in each.parts]
+    is_large = plan.weight_bytes >= LEAST_SPILLED and any(map(is_mapped, parts))
+    spilled = spill(each.data for each in _pieces(plan)) if is_large else None
+    return joined(_pieces(plan), plan.weight_bytes) if spilled is None else spilled
+
+
+def _pieces(plan: Plan) -> Iterator[Array]:
+    """Bytes, in the target's order."""
+    for _, weight in plan.weights:
         for array in weight.pieces() if isinstance(weight, Panels) else [weight]:
             bits = np.dtype(f"u{array.itemsize}")
             order = bits.newbyteorder(">" if plan.target.big_endian else "<")
-            weights[offset : offset + array.nbytes].view(order).reshape(array.shape)[...] = array.view(bits)
-            offset += array.nbytes
+            yield from in_pieces(np.ascontiguousarray(array.view(bits), order).reshape(-1).view(np.uint8))
             forget_mapped(array)
-    return weights
+        yield np.zeros(-weight.nbytes % ALIGNMENT, np.uint8)
 
 
 def _describe(name: str, value: Value, optional: bool = False) -> TensorInfo:

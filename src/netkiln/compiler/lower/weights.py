@@ -64,6 +64,8 @@ class Panels:
                     piece = part[slice(start, start + step),]
                     yield self.tile.microkernel.pack_stored(_whole_panels(piece, width), width, self.target)
                 forget_mapped(part.values)
+                if part.scales is not None:
+                    forget_mapped(part.scales)
 
 
 def _whole_panels(weights: Stored, width: int) -> Stored:

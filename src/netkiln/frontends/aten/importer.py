@@ -1,7 +1,6 @@
 """Turns a program from `torch.export` into a graph."""
 
 import hashlib
-import itertools
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -15,9 +14,9 @@ from torch.export.graph_signature import InputKind, OutputKind, OutputSpec
 from torch.utils._pytree import TreeSpec
 
 from netkiln import ops
-from netkiln.base.dtypes import INT64, UINT8, Array
+from netkiln.base.dtypes import INT64, Array
 from netkiln.base.errors import InputError, ModelError, UnsupportedError
-from netkiln.base.pages import LEAST_SPILLED, spill
+from netkiln.base.pages import LEAST_SPILLED, spill_arrays
 from netkiln.frontends.aten import guards
 from netkiln.frontends.aten.decompositions import corrected_tracing, decompositions
 from netkiln.frontends.aten.dtypes import Weak, from_torch, tensor_of
@@ -114,15 +113,9 @@ def _spilled(stored: Mapping[str, Any]) -> dict[str | None, Array]:
     plain = {name: x for name, x in stored.items() if type(x) in (Tensor, torch.nn.Parameter) and x.dim() > 1}
     dense = {name: x for name, x in plain.items() if x.layout == torch.strided and x.is_floating_point() and x.is_cpu}
     keys = {name: (x.data_ptr(), x.dtype, x.shape, x.stride()) for name, x in dense.items()}
-    # The widest types come first, which keeps each aligned.
-    distinct = {keys[name]: dense[name] for name in sorted(dense, key=lambda name: -dense[name].element_size())}
-    sizes = [each.nbytes for each in distinct.values()]
-    whole = spill(array_of(each).reshape(-1).view(UINT8).data for each in distinct.values()) if any(sizes) else None
-    if whole is None:
-        return {}
-    ends = dict(zip(distinct, itertools.accumulate(sizes), strict=True))
-    parts = {name: whole[ends[keys[name]] - x.nbytes : ends[keys[name]]] for name, x in dense.items()}
-    return {name: parts[name].view(from_torch(x.dtype)).reshape(x.shape) for name, x in dense.items()}
+    distinct = {keys[name]: x for name, x in dense.items()}
+    arrays = dict(zip(distinct, spill_arrays(lambda: map(array_of, distinct.values())), strict=True))
+    return {name: arrays[key] for name, key in keys.items()}
 
 
 def _with_buffers(
