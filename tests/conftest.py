@@ -1,3 +1,4 @@
+import logging
 import random
 import sys
 
@@ -18,6 +19,12 @@ def seeded():
     np.random.seed(0)
     if torch := sys.modules.get("torch"):
         torch.default_generator.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def default_log_level():
+    """`netkiln serve` sets it, also when a test runs the command in this process."""
+    logging.getLogger("netkiln.serve").setLevel(logging.NOTSET)
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -2,7 +2,9 @@
 
 import contextlib
 import io
+import multiprocessing
 import re
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
@@ -32,7 +34,9 @@ def renewed(page):
 
 
 def test_each_stage_prints_what_the_page_shows():
-    assert PAGE.read_text() == renewed(PAGE.read_text())
+    # In a new process: what earlier compiles left alive can change the choice of registers.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        assert PAGE.read_text() == process.submit(renewed, PAGE.read_text()).result()
 
 
 def test_the_files_that_the_page_names_exist():

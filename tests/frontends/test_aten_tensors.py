@@ -72,6 +72,12 @@ def test_importing_netkiln_does_not_import_torch():
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
 
 
+def test_every_entry_tells_which_numbers_may_vary():
+    weak = {op: registry.weak_arguments(op) for op in registry.supported()}
+    assert weak[torch.ops.aten.add.Tensor] >= {"other", "alpha"}
+    assert weak[torch.ops.aten.abs.default] == set()
+
+
 def test_every_entry_names_an_operator():
     known = {name for op in registry.supported() for name in (op._schema.name, f"{op._schema.name}.{op._overloadname}")}
     assert [name for name in registry._table() if name not in known and not name.startswith("netkiln::")] == []
