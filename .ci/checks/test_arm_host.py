@@ -26,7 +26,7 @@ from netkiln.lang.targets import host
 images = np.load(HELD_OUT_PATH)["images"]
 graph = nk.quantize(MODEL_PATH, [{"images": images[:100]}], method="minmax")
 np.save("int8.npy", nk.compile(graph).run({"images": images})["probabilities"])
-print(Build(graph, host()).module.assembly())
+print(Build(graph, host()).emitted)
 """
 RUN_AS_A_BOARD = """
 import numpy as np, netkiln as nk
@@ -59,7 +59,7 @@ def arm_python(arm_folder, tmp_path):
         sysroot = arm_folder / "env/aarch64-conda-linux-gnu/sysroot"
         (sysroot / "proc").mkdir(exist_ok=True)
         (sysroot / "proc/cpuinfo").write_text(f"Features\t: {flags}\n" if flags else "")
-        command = [require("qemu-aarch64", "qemu-user"), "-cpu", cpu, "-L", sysroot, arm_folder / "env/bin/python"]
+        command = [require("qemu-aarch64"), "-cpu", cpu, "-L", sysroot, arm_folder / "env/bin/python"]
         command[1:1] = ["-E", f"LD_LIBRARY_PATH={arm_folder}/env/lib"]
         environment = {
             **os.environ,

@@ -47,6 +47,11 @@ def test_losses_on_the_device(name, device):
     assert_close(with_gradient(function, x.to(device)), with_gradient(function, x))
 
 
+def test_a_loss_over_no_classes_is_refused(device):
+    with pytest.raises(RuntimeError, match="at least one class"):
+        F.multilabel_margin_loss(randn(0).to(device), torch.zeros(0, dtype=torch.int64).to(device))
+
+
 def test_upsampling_at_a_second_size():
     layer = nn.Upsample(scale_factor=2)
     ours = compiled(lambda x: layer(x))

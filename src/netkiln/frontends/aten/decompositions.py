@@ -23,6 +23,7 @@ def _multilabel_margin_loss(x: Tensor, target: Tensor, reduction: int) -> tuple[
     """A row's targets end at its first negative one. PyTorch's decomposition counts the rest as the class 0."""
     torch._check(x.ndim <= 2 and x.shape == target.shape, lambda: f"inconsistent target size {target.shape}")
     rows, listed = torch.atleast_2d(x, target)
+    torch._check(rows.shape[1] != 0, lambda: f"expected at least one class, but the input's size is {x.shape}")
     counts = (listed < 0).cumsum(1) == 0
     is_target = (counts[:, :, None] & (listed[:, :, None] == torch.arange(rows.shape[1], device=x.device))).any(1)
     margins = 1 - rows.gather(1, listed * counts)[:, :, None] + rows[:, None, :]
