@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -18,6 +19,7 @@ Number: TypeAlias = "Expr | float"
 _FLOAT_TYPES = {FLOAT32: ir.FloatType(), FLOAT64: ir.DoubleType()}
 
 
+@functools.cache
 def llvm_type(dtype: DType, lanes: int = 1) -> Any:
     """The type in a register. A narrow float is held as its bits."""
     scalar = _FLOAT_TYPES.get(dtype) or ir.IntType(1 if dtype == BOOL else 8 * dtype.itemsize)

@@ -167,6 +167,8 @@ def has_exact_filter(weights: Array) -> bool:
     Its sums of whole numbers are exact, which users rely on. So no rewrite may round its weights.
     """
     filters = weights.reshape(-1, weights.shape[-1]) if weights.size else np.zeros((0, 0))
-    with np.errstate(all="ignore"):
-        is_exact = (np.rint(filters * _FINEST_FRACTION) == filters * _FINEST_FRACTION).all(0)
-    return bool((is_exact & filters.any(0)).any())
+    for taps in (slice(1), slice(None)):  # the first tap alone rules out nearly every trained filter
+        with np.errstate(all="ignore"):
+            scaled = filters[taps] * _FINEST_FRACTION
+        filters = filters[:, (np.rint(scaled) == scaled).all(0)]
+    return bool(filters.any())
