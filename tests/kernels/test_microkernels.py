@@ -15,7 +15,8 @@ from netkiln.compiler import Build
 from netkiln.compiler.lower import conv, packing
 from netkiln.kernels.gemm import micro
 from netkiln.kernels.gemm.blocks import BlockFormat
-from netkiln.kernels.gemm.microkernel import Cpu
+from netkiln.kernels.gemm.micro.x86_vnni import Vnni, VnniBlocks
+from netkiln.kernels.gemm.microkernel import Cpu, Microkernel
 from netkiln.lang.target import NAMED
 from netkiln.lang.targets import host, resolve
 from netkiln.ops.quantization import centred
@@ -179,3 +180,16 @@ def test_the_instructions_for_blocks_are_emitted_and_right_where_they_can_run(mi
     assert micro.for_blocks(target, BlockFormat(microkernel.bits[-1]), dtypes.INT8).cost <= microkernel.cost
     force_blocks(microkernel)
     assert_right_on(target, cpu, microkernel, *block_products(microkernel), 1e-5)
+
+
+@pytest.mark.parametrize("vector_bits", [256, 512])
+def test_vnni_blocks_are_right_with_the_instruction_spelled_out(vector_bits, force_blocks, monkeypatch):
+    def vpdpbusd(self, sums, unsigned, signed):
+        return Microkernel.multiply_add(self, sums, unsigned.bits_as(dtypes.UINT8), signed.bits_as(dtypes.INT8))
+
+    monkeypatch.setattr(Vnni, "multiply_add", vpdpbusd)
+    monkeypatch.setattr(VnniBlocks, "cpus", ())
+    force_blocks(microkernel := VnniBlocks(dtypes.INT8, dtypes.UINT8))
+    graph, feeds = block_products(microkernel)
+    wide = replace(host(), vector_bits=vector_bits, registers=vector_bits // 16)  # LLVM splits what is too wide
+    assert_right(nk.compile(graph, target=wide), graph, feeds, 1e-5)

@@ -36,8 +36,8 @@ def test_the_layout_is_fixed():
 def test_the_c_side_has_the_same_numbers():
     header = (C_FOLDER / "wire.h").read_text()
     numbers, number = {}, -1
-    for name, given in re.findall(r"^    WIRE_(\w+)(?: = (\d+))?,", header, re.MULTILINE):
-        numbers[name] = number = int(given) if given else number + 1
+    for name, stated in re.findall(r"^    WIRE_(\w+)(?: = (\d+))?,", header, re.MULTILINE):
+        numbers[name] = number = int(stated) if stated else number + 1
     assert numbers == {kind.name: kind for kind in Kind if not Kind.CHALLENGE <= kind <= Kind.PROGRAM}
     assert f"WIRE_VERSION = {protocol.VERSION}, WIRE_MAX_DATA = 1 << {protocol.MAX_DATA.bit_length() - 1} " in header
 
