@@ -111,7 +111,7 @@ def weak_arguments(op: OpOverload) -> frozenset[str]:
     entry = _entry(op)
     if entry is None:
         return frozenset()
-    parameters = inspect.signature(entry, eval_str=True).parameters
+    parameters = inspect.signature(entry).parameters
     in_order, names = iter(parameters.values()), set()
     for argument in op._schema.arguments:
         if argument.name not in _IGNORED:

@@ -112,11 +112,7 @@ def frac(x: Value) -> Value:
     return x - truncate(x)
 
 
-@aten_op("abs", "prims::abs")
-def absolute(x: Value) -> Value:
-    return ops.absolute(x)
-
-
+aten_op("abs", "prims::abs")(ops.absolute)
 aten_op("neg", "prims::neg")(operator.neg)
 
 
