@@ -22,7 +22,7 @@ from netkiln.lang.targets import host, resolve
 from netkiln.ops.quantization import centred
 from netkiln.ops.reference import evaluate
 from netkiln.ops.weights import block_weights, round_blocks
-from tests.support import assert_close, emulated, graph_of, kinds_in
+from tests.support import assert_close, emulated, graph_of, kinds_in, target_of
 
 BASES = {
     ("x86_64", 128): "x86-64-v2",
@@ -182,8 +182,8 @@ def test_the_instructions_for_blocks_are_emitted_and_right_where_they_can_run(mi
     assert_right_on(target, cpu, microkernel, *block_products(microkernel), 1e-5)
 
 
-@pytest.mark.parametrize("vector_bits", [256, 512])
-def test_vnni_blocks_are_right_with_the_instruction_spelled_out(vector_bits, force_blocks, monkeypatch):
+@pytest.mark.parametrize("width", ["256", "512"])
+def test_vnni_blocks_are_right_with_the_instruction_spelled_out(width, force_blocks, monkeypatch):
     def vpdpbusd(self, sums, unsigned, signed):
         return Microkernel.multiply_add(self, sums, unsigned.bits_as(dtypes.UINT8), signed.bits_as(dtypes.INT8))
 
@@ -191,5 +191,4 @@ def test_vnni_blocks_are_right_with_the_instruction_spelled_out(vector_bits, for
     monkeypatch.setattr(VnniBlocks, "cpus", ())
     force_blocks(microkernel := VnniBlocks(dtypes.INT8, dtypes.UINT8))
     graph, feeds = block_products(microkernel)
-    wide = replace(host(), vector_bits=vector_bits, registers=vector_bits // 16)  # LLVM splits what is too wide
-    assert_right(nk.compile(graph, target=wide), graph, feeds, 1e-5)
+    assert_right(nk.compile(graph, target=target_of(width)), graph, feeds, 1e-5)
