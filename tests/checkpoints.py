@@ -21,6 +21,10 @@ TEMPLATE = (
     "{% for each in messages %}<|start|>{{ each.role }}\n{{ each.content }}<|end|>{% endfor %}"
     "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
 )
+HERMES = "{% for tool in tools or [] %}{{ tool.function.name }},{% endfor %}" + TEMPLATE.replace(
+    "<|end|>",
+    "{% for call in each.tool_calls or [] %}<tool_call>\n{{ call.function | tojson }}\n</tool_call>{% endfor %}<|end|>",
+)
 
 
 def byte_tokenizer():
@@ -32,8 +36,8 @@ def byte_tokenizer():
     return tokenizer
 
 
-def save_tokenizer(folder, *, pairs=False):
-    backend, options = byte_tokenizer(), {"chat_template": TEMPLATE}
+def save_tokenizer(folder, *, pairs=False, template=TEMPLATE):
+    backend, options = byte_tokenizer(), {"chat_template": template}
     if pairs:
         marks = [("<|start|>", 1), ("<|end|>", 2)]
         forms = "<|start|> $A <|end|>", "<|start|> $A <|end|> $B:1 <|end|>:1"

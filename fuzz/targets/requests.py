@@ -75,8 +75,8 @@ def parse(data: bytes) -> None:
     try:
         if mode in (GRPC, GRPC_AS_JSON):
             message = translation.parse(ModelInferRequest, data[1:] if mode == GRPC else _protobuf(data[1:]))
-            request, _ = translation.read_request(message)
-            translation.write_response(request, _echo(request), ModelInferResponse())
+            request, wishes = translation.read_request(message)
+            translation.write_response(request, _echo(request), wishes, ModelInferResponse())
             return
         if mode == RAW:
             body, choice = split(data, 2)

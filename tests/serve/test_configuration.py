@@ -122,7 +122,7 @@ def test_defaults_are_spelled_out_as_triton_spells_them():
         ("compiled", "optimization { graph { level: 1 } eager_batching: true }", ["graph", "eager_batching"]),
         ("compiled", "input [{ is_shape_tensor: true }, { is_shape_tensor: true }]", ["input.is_shape_tensor"]),
         ("python", 'instance_group { rate_limiter { priority: 1 } host_policy: "a" }', ["rate_limiter", "host_policy"]),
-        ("python", 'runtime: "r" metric_tags { key: "k" } model_warmup {}', ["metric_tags", "model_warmup", "runtime"]),
+        ("python", 'runtime: "r" metric_tags { key: "k" } batch_input {}', ["metric_tags", "batch_input", "runtime"]),
         ("python", "sequence_batching { state { use_growable_memory: true } }", ["state.use_growable_memory"]),
         ("python", "sequence_batching { iterative_sequence: true }", ["iterative_sequence"]),
         ("python", "dynamic_batching { default_queue_policy { allow_timeout_override: true } }", ["allow_timeout"]),

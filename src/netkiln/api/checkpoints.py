@@ -11,6 +11,7 @@ from netkiln.base.errors import FileError
 from netkiln.base.extras import missing_extra
 from netkiln.base.lazy import cached_property
 from netkiln.base.pages import release_free_memory
+from netkiln.frontends.aten import TRACING
 from netkiln.ir import Graph
 from netkiln.passes.specialise import specialise
 
@@ -50,9 +51,10 @@ class CheckpointSource:
     @cached_property
     def _graph(self) -> Graph:
         _versions()
-        from netkiln.frontends.checkpoint import import_checkpoint
+        with TRACING:
+            from netkiln.frontends.checkpoint import import_checkpoint
 
-        graph = import_checkpoint(self.folder)
+            graph = import_checkpoint(self.folder)
         release_free_memory()  # of the trace
         return graph
 

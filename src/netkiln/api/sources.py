@@ -23,6 +23,7 @@ from netkiln.base.lazy import cached_property
 from netkiln.base.pages import LEAST_SPILLED, release_free_memory
 from netkiln.formats import kiln
 from netkiln.frontends import onnx
+from netkiln.frontends.aten import TRACING
 from netkiln.ir import Graph
 from netkiln.passes.block_quantize import prepared, quantize_weights
 from netkiln.passes.specialise import specialise
@@ -114,10 +115,11 @@ class TorchSource:
 
     def _program(self) -> "ExportedProgram":
         _torch_version()
-        from netkiln.frontends.aten import archives, importer
+        with TRACING:
+            from netkiln.frontends.aten import archives, importer
 
-        given = self.original
-        return importer.functional(archives.read_program(given) if isinstance(given, str | os.PathLike) else given)
+            given = self.original
+            return importer.functional(archives.read_program(given) if isinstance(given, str | os.PathLike) else given)
 
     def graph(self, request: Request) -> Graph:
         program = self._program()

@@ -7,6 +7,7 @@ import typer
 
 from netkiln.cli import options
 from netkiln.cli.serving import serve
+from netkiln.cli.triton_flags import TritonCommand
 
 app = typer.Typer(
     help="Compile trained neural networks to fast native code for CPUs.",
@@ -197,6 +198,7 @@ def export(
 
 
 app.command(
+    cls=TritonCommand,
     epilog="Example: netkiln serve --model-repository models",
     context_settings={"ignore_unknown_options": True},  # many of Triton's flags mean nothing here, and get a warning
 )(serve)

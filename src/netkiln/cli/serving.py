@@ -2,50 +2,31 @@
 
 import os
 import re
-import sys
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
-from netkiln.base.errors import FileError, InputError, UnsupportedError
+from netkiln.base.errors import InputError
 from netkiln.base.extras import missing_extra
 from netkiln.base.limits import MAX_THREADS
 from netkiln.cli.options import Operators, Weights
-
-if TYPE_CHECKING:
-    from logging import Logger
+from netkiln.cli.triton_flags import SWITCH, SWITCH_WORDS, sort_arguments
 
 _EXTRA = ["grpc", "httptools", "orjson", "prometheus_client", "tritonclient", "uvicorn", "uvloop"]
-_SWITCH_WORDS = dict.fromkeys(["true", "on", "1"], True) | dict.fromkeys(["false", "off", "0"], False)
-
-# Triton's flags for GPUs, for its own threads and pools, and for extensions that this server lacks.
-_IGNORED = re.compile(
-    r"""--( id | strict-model-config | disable-auto-complete-config | log-(info|warning|error|format)
-    | model-load-[a-z-]+ | model-namespacing | enable-peer-access | host-policy | rate-limit(-resource)?
-    | allow-(gpu-metrics|cpu-metrics|sagemaker|vertex-ai|client-shm) | (sagemaker|vertex-ai|trace|cuda)-[a-z-]+
-    | reuse-(http|grpc)-port | (http|grpc)-header-forward-pattern | (http|grpc-infer|buffer-manager)-thread-count
-    | grpc-(keepalive|http2|max)-[a-z-]+ | grpc-infer-allocation-pool-size | metrics-(interval-ms|config)
-    | (backend|repoagent|cache)-directory | (backend|cache)-config | (pinned-memory-pool|response-cache)-byte-size
-    | min-supported-compute-capability )""",
-    re.VERBOSE,
-)
-_TAKES_NO_VALUE = "--disable-auto-complete-config"
-# To ignore these would open what was meant to be closed, or serve another configuration.
-_REFUSED = {
-    "--http-restricted-api": "--token-file guards every call",
-    "--grpc-restricted-protocol": "--token-file guards every call",
-    "--model-config-name": "copy that configuration to config.pbtxt",
-}
 
 
 def _switch(meaning: str, hidden: bool = False) -> Any:
-    return typer.Option(metavar="true|false", help=meaning, hidden=hidden)
+    return typer.Option(metavar=SWITCH, help=meaning, hidden=hidden)
 
 
 def _port(what: str) -> Any:
     return typer.Option(min=0, max=65535, metavar="PORT", help=f"The port for {what}, or 0 for any free one.")
+
+
+def _pattern(transport: str) -> Any:
+    return typer.Option(metavar="REGEX", help=f"The headers of {transport} requests that become parameters.")
 
 
 def _file(meaning: str, hidden: bool = False) -> Any:
@@ -93,6 +74,22 @@ def serve(
     ] = None,
     operators: Operators = None,
     weights: Weights = None,
+    kv_cache_bytes: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="The most memory for each language model's KV caches.")
+    ] = None,
+    max_generations: Annotated[
+        int, typer.Option(min=1, metavar="N", help="The most requests that a language model holds. More get 429.")
+    ] = 256,
+    allow_client_shm: Annotated[str, _switch("Let clients pass tensors in system shared memory.")] = "false",
+    cache_config: Annotated[
+        list[str] | None, typer.Option(metavar="local,size=N", help="The response cache's size, in bytes.")
+    ] = None,
+    response_cache_byte_size: Annotated[int, typer.Option(min=0, hidden=True)] = 0,
+    http_header_forward_pattern: Annotated[str | None, _pattern("HTTP")] = None,
+    grpc_header_forward_pattern: Annotated[str | None, _pattern("gRPC")] = None,
+    trace_config: Annotated[
+        list[str] | None, typer.Option(metavar="SETTING=VALUE", help="For mode=opentelemetry. May be repeated.")
+    ] = None,
     strict_readiness: Annotated[str, _switch("Be ready only while every model is.")] = "true",
     exit_on_error: Annotated[str, _switch("Exit if a model fails to load at the start.")] = "false",
     exit_timeout_secs: Annotated[
@@ -100,6 +97,10 @@ def serve(
     ] = 30,
     log_verbose: Annotated[str, typer.Option(metavar="N", help="Above 0, log details too.")] = "0",
     log_file: Annotated[Path | None, _file("Log to this file, and not to standard error.")] = None,
+    log_info: Annotated[str, _switch("Log what is going well.", hidden=True)] = "true",
+    log_warning: Annotated[str, _switch("Log warnings.", hidden=True)] = "true",
+    log_error: Annotated[str, _switch("Log errors.", hidden=True)] = "true",
+    log_format: Annotated[str, typer.Option(metavar="default|ISO8601", hidden=True)] = "default",
     grpc_use_ssl: Annotated[str, _switch("TLS for gRPC alone.", hidden=True)] = "false",
     grpc_use_ssl_mutual: Annotated[str, _switch("With client certificates.", hidden=True)] = "false",
     grpc_server_cert: Annotated[Path | None, _file("As --tls-cert.", hidden=True)] = None,
@@ -107,14 +108,13 @@ def serve(
     grpc_root_cert: Annotated[Path | None, _file("As --tls-client-ca.", hidden=True)] = None,
     grpc_infer_response_compression_level: Annotated[str, typer.Option(hidden=True)] = "none",
 ) -> None:
-    """Serve models to Triton's clients, over HTTP and gRPC."""
-    files, ignored = _sort_arguments(arguments or [])
+    """Serve models to the clients of Triton and of OpenAI."""
+    models, ignored = sort_arguments(arguments or [])
+    files = [Path(each) for each in models]
     if len(files) + bool(repositories) != 1:
         raise InputError("give either --model-repository DIR or one model file")
     if files and files[0].is_dir() and not (files[0] / "config.json").is_file():
         repositories, files = files, []
-    if weights and not files:
-        raise InputError("--weights is for one model. For a repository, compile each to a model.kiln.")
     control = model_control_mode.lower()
     if control not in ("none", "explicit", "poll"):
         raise InputError(f"--model-control-mode is none, explicit or poll, not '{model_control_mode}'")
@@ -125,13 +125,19 @@ def serve(
     # Model processes are started by exec, and gRPC's handlers for fork would only delay them and fill the log.
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
+    import logging
+
     from netkiln.api.hub import local_file
     from netkiln.cli.operators import load_operators
+    from netkiln.serve.logs import LogSettings
     from netkiln.serve.main import run
     from netkiln.serve.options import Options
+    from netkiln.serve.repository import check_local
     from netkiln.serve.settings import Endpoint, Settings, Tls
     from netkiln.serve.token_file import read_token
 
+    for path in (*files, *(repositories or ())):
+        check_local(path)
     tls = grpc_tls = None
     if tls_cert or tls_key or tls_client_ca:
         if not (tls_cert and tls_key):
@@ -156,10 +162,12 @@ def serve(
         raise InputError("--allow-http and --allow-grpc are both false, so no client could call a model")
     load_operators(operators)
     file = Path(local_file(files[0])) if files else None
+    name = _name_of(files[0], file) if file else None
     options = Options(
         repositories=repositories or [],
         file=file,
-        name=Path(os.path.abspath(files[0])).name.partition("@")[0] if file and file.is_dir() else None,
+        name=name,
+        aliases=_aliases(models[0], name) if name else {},
         weights=weights,
         control=control,
         load=load_model or [],
@@ -167,46 +175,60 @@ def serve(
         threads=threads,
         strict_readiness=_is_on("strict-readiness", strict_readiness),
         exit_timeout_seconds=exit_timeout_secs,
+        kv_cache_bytes=kv_cache_bytes,
+        max_generations=max_generations,
+        response_cache_bytes=_cache_bytes(cache_config or [], response_cache_byte_size),
+        allows_shared_memory=_is_on("allow-client-shm", allow_client_shm),
+        http_forwarded=_header_pattern("http", http_header_forward_pattern),
+        grpc_forwarded=_header_pattern("grpc", grpc_header_forward_pattern),
+        trace_config=trace_config or [],
     )
-    log = _start_log(log_file, is_verbose=_SWITCH_WORDS.get(log_verbose.lower(), True))
+    ignored += [
+        f"--cache-config {each.partition(',')[0]}" for each in cache_config or () if not each.startswith("local,")
+    ]
+    if trace_config and "mode=opentelemetry" not in trace_config:
+        ignored.append("--trace-config (it needs mode=opentelemetry)")
+    log_settings = LogSettings()
+    switches = {"info": log_info, "warning": log_warning, "error": log_error}
+    log_settings.update({f"log_{level}": _is_on(f"log-{level}", word) for level, word in switches.items()})
+    verbosity = int(log_verbose[:9]) if log_verbose.isdecimal() else int(SWITCH_WORDS.get(log_verbose.lower(), True))
+    log_settings.update({"log_verbose_level": verbosity, "log_format": log_format})
+    log_settings.start(log_file)
     if ignored:
-        log.warning("these flags of Triton's have no effect here: %s", ", ".join(dict.fromkeys(ignored)))
-    run(options, settings)
-
-
-def _sort_arguments(arguments: list[str]) -> tuple[list[Path], list[str]]:
-    """What the parser left over: model files, and the flags that are ignored."""
-    files, ignored = [], []
-    remaining = iter(arguments)
-    for argument in remaining:
-        flag, equals, _ = argument.partition("=")
-        if not flag.startswith("-"):
-            files.append(Path(argument))
-        elif flag in _REFUSED:
-            raise UnsupportedError(f"this server does not have {flag}; {_REFUSED[flag]}")
-        elif _IGNORED.fullmatch(flag):
-            ignored.append(flag)
-            if not equals and flag != _TAKES_NO_VALUE:
-                next(remaining, None)
-        else:
-            raise InputError(f"there is no option {flag}; see netkiln serve --help")
-    return files, ignored
+        problem = "these flags of Triton's have no effect here: %s"
+        logging.getLogger("netkiln.serve").warning(problem, ", ".join(dict.fromkeys(ignored)))
+    run(options, settings, log_settings)
 
 
 def _is_on(flag: str, word: str) -> bool:
-    if word.lower() not in _SWITCH_WORDS:
+    if word.lower() not in SWITCH_WORDS:
         raise InputError(f"--{flag} is true or false, not '{word}'")
-    return _SWITCH_WORDS[word.lower()]
+    return SWITCH_WORDS[word.lower()]
 
 
-def _start_log(path: Path | None, is_verbose: bool) -> "Logger":
-    import logging  # here, since --help does without
+def _name_of(given: Path, local: Path) -> str:
+    return Path(os.path.abspath(given)).name.partition("@")[0] if local.is_dir() else local.stem
 
+
+def _aliases(model: str, name: str) -> dict[str, str]:
+    """OpenAI's clients are often given a model as the Hub names it."""
+    return dict.fromkeys([model, model.removeprefix("hf://"), model.removeprefix("hf://").partition("@")[0]], name)
+
+
+def _header_pattern(flag: str, pattern: str | None) -> re.Pattern[str] | None:
+    """As in Triton, it ignores case unless it starts with (?-i)."""
+    if not pattern:
+        return None
     try:
-        handler = logging.FileHandler(path, encoding="utf-8") if path else logging.StreamHandler(sys.stderr)
-    except OSError as error:
-        raise FileError(f"cannot write the log to {path}: {error.strerror}") from None
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", handlers=[handler])
-    log = logging.getLogger("netkiln.serve")
-    log.setLevel(logging.DEBUG if is_verbose else logging.INFO)
-    return log
+        return re.compile(pattern.removeprefix("(?-i)"), re.NOFLAG if pattern.startswith("(?-i)") else re.IGNORECASE)
+    except re.error as error:
+        raise InputError(f"--{flag}-header-forward-pattern is not a regular expression: {error}") from None
+
+
+def _cache_bytes(configs: list[str], default: int) -> int:
+    for config in configs:
+        if found := re.fullmatch(r"local,size=(\d{1,18})", config):
+            default = int(found[1])
+        elif config.startswith("local,"):
+            raise InputError(f"--cache-config takes local,size=BYTES, not '{config}'")
+    return default

@@ -101,9 +101,17 @@ class Session:
 
     def copy(self) -> "Session":
         """A session that goes on from here by itself."""
+        return self._copy(None)
+
+    def _copy(self, length: int | None) -> "Session":
+        """Of the first `length` positions, or of all."""
         other = Session(self._callee)
         with self._turn():
             state = self._whole_state()
+            if length is not None:
+                other._state = state
+                other.truncate(length)
+                state = other._state
             tensors = {name: array.copy() for name, array in state.tensors.items()}
             pages = tuple(each.copy(-(-state.length // PAGE_POSITIONS)) for each in state.pages)
             other._state = _State(state.length, tensors, pages)

@@ -49,6 +49,7 @@ class Setup:
     signature: Signature | None = None  # a back end may refine it after `complete`
     may_join: bool = True  # whether `dynamic_batching` joins requests
     weights: str | None = None  # as for `nk.compile`
+    task: str = ""  # of a model that is served as text: generate, embed or classify
 
     def complete(self) -> Signature:
         """Checks the configuration and fills in its defaults, instance groups included."""

@@ -1,4 +1,4 @@
-"""The back end for `model.onnx`, `model.pt2` and `model.kiln`."""
+"""The back end for `model.onnx`, `model.pt2`, `model.kiln` and checkpoints."""
 
 import asyncio
 import logging
@@ -6,55 +6,50 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
-
 from netkiln.api.model import Model
 from netkiln.api.model import load as load_kiln
 from netkiln.base import system
 from netkiln.base.dtypes import Array
 from netkiln.base.errors import CancelledError, Error, InputError
-from netkiln.base.pages import release_free_memory
 from netkiln.formats.kiln import is_kiln
 from netkiln.runtime.cancellation import Cancellation
 from netkiln.serve.backend import Instance, Setup
 from netkiln.serve.compiled_config import configure
 from netkiln.serve.messages import Request, Response, ServeError, Status
+from netkiln.serve.options import Options
+from netkiln.serve.ragged import Ragged
+from netkiln.serve.text import loading as text_loading
+from netkiln.serve.tidying import tidy_soon
 
-_TIDY_SECONDS = 0.25
-_tidying: asyncio.TimerHandle | None = None
 
-
-async def load(setup: Setup, threads: int | None) -> list[Instance]:
+async def load(setup: Setup, options: Options) -> list[Instance]:
     try:
-        model = await asyncio.to_thread(_open, setup, threads)
+        model = await asyncio.to_thread(_open, setup, options.threads)
+        setup.task = text_loading.task_of(model, setup.config)
+        if setup.task:
+            return await text_loading.load(setup, model, options)
     finally:
-        _tidy_soon(asyncio.get_running_loop())
+        tidy_soon(asyncio.get_running_loop())
     configure(setup, model)
-    return [_Runner(model) for group in setup.config.instance_group for _ in range(group.count)]
+    ragged = Ragged(setup.config, model.inputs)
+    return [_Runner(model, ragged) for group in setup.config.instance_group for _ in range(group.count)]
 
 
 def _open(setup: Setup, threads: int | None) -> Model:
     config = setup.config
     instances = sum(max(group.count, 1) for group in config.instance_group) or 1
+    weights = config.parameters["weights"].string_value if "weights" in config.parameters else setup.weights
     threads = threads or max(system.default_threads() // instances, 1)
     asked = config.parameters.get("intra_op_thread_count")
     if asked and asked.string_value.isdecimal():
         threads = int(asked.string_value) or threads
     if not setup.file.is_dir() and is_kiln(setup.file):
-        if setup.weights:
-            raise InputError(f"'{setup.file}' is compiled already, so --weights cannot change it. Give the original.")
+        if weights:
+            raise InputError(f"'{setup.file}' is compiled already, so its weights cannot change. Give the original.")
         return load_kiln(setup.file, threads=threads)
     from netkiln.api.compiling import compile  # a repository of compiled models starts without onnx
 
-    return compile(setup.file, threads=threads, weights=setup.weights)
-
-
-def _tidy_soon(loop: asyncio.AbstractEventLoop) -> None:
-    """Gives back what a load, or a model that has gone, leaves behind. Many at once share one tidying."""
-    global _tidying
-    if _tidying:
-        _tidying.cancel()
-    _tidying = loop.call_later(_TIDY_SECONDS, release_free_memory)
+    return compile(setup.file, threads=threads, weights=weights)
 
 
 class _Batch:
@@ -83,8 +78,8 @@ class _Runner:
 
     depth = 8
 
-    def __init__(self, model: Model) -> None:
-        self._model, self._thread = model, ThreadPoolExecutor(1, "netkiln-model")
+    def __init__(self, model: Model, ragged: Ragged) -> None:
+        self._model, self._ragged, self._thread = model, ragged, ThreadPoolExecutor(1, "netkiln-model")
         self._loop = asyncio.get_running_loop()
         self._names = {each.name for each in model.inputs}
 
@@ -111,7 +106,7 @@ class _Runner:
     def _let_go(self) -> None:
         """After the last run. Whatever still refers to this instance must not keep the weights."""
         del self._model
-        self._loop.call_soon_threadsafe(_tidy_soon, self._loop)
+        self._loop.call_soon_threadsafe(tidy_soon, self._loop)
 
     def _run(self, inputs: dict[str, Array], cancellation: Cancellation) -> dict[str, Array]:
         if cancellation.is_cancelled:  # finding the code may take a compile
@@ -121,8 +116,7 @@ class _Runner:
 
     def _run_alone(self, request: Request, cancellation: Cancellation) -> Response:
         try:
-            outputs = self._run(request.inputs, cancellation)
-            return Response({name: outputs[name] for name in request.outputs})
+            return self._answer([request], cancellation)[0]
         except CancelledError:
             return Response(error=ServeError("the request was cancelled", Status.CANCELLED))
         except Exception as error:
@@ -133,16 +127,13 @@ class _Runner:
 
     def _run_together(self, watched: _Batch) -> list[Response] | None:
         batch = watched.requests
-        ends = np.cumsum([request.batch_size for request in batch])
         try:
-            joined = {name: np.concatenate([each.inputs[name] for each in batch]) for name in batch[0].inputs}
-            outputs = self._run(joined, watched.begin(batch))
-            wanted = {name for request in batch for name in request.outputs}
-            if any(outputs[name].shape[:1] != (ends[-1],) for name in wanted):
-                return None
+            return self._answer(batch, watched.begin(batch))
         except Exception:
             return None
-        return [
-            Response({name: outputs[name][end - request.batch_size : end] for name in request.outputs})
-            for request, end in zip(batch, ends, strict=True)
-        ]
+
+    def _answer(self, batch: list[Request], cancellation: Cancellation) -> list[Response]:
+        outputs = self._run(self._ragged.join(batch), cancellation)
+        wanted = {name for request in batch for name in request.outputs}
+        parts = {name: self._ragged.split(batch, name, outputs[name]) for name in wanted}
+        return [Response({name: parts[name][at] for name in request.outputs}) for at, request in enumerate(batch)]

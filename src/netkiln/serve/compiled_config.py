@@ -9,6 +9,7 @@ from netkiln.formats.kiln import TensorInfo
 from netkiln.ir.types import format_shape
 from netkiln.serve.backend import Setup
 from netkiln.serve.completion import ConfigError, data_type_for
+from netkiln.serve.ragged import flattened_inputs, made_inputs, scattered_outputs
 from netkiln.serve.signature import Port, Signature
 
 _DEFAULT_BATCH = 4  # Triton's
@@ -38,10 +39,15 @@ def configure(setup: Setup, model: Model) -> None:
         _describe(entries, tensors, unwritten, is_batched=config.max_batch_size > 0)
 
     signature = setup.complete()
+    is_batched = config.max_batch_size > 0
+    reshaped = {*flattened_inputs(config, model.inputs), *scattered_outputs(config)}
+    own = [
+        each._replace(shape=(_ANY_RANK,)) if each.name in reshaped else each for each in (*model.inputs, *model.outputs)
+    ]
     signature = replace(
         signature,
-        inputs=_checked("input", signature.inputs, model.inputs, is_batched=config.max_batch_size > 0),
-        outputs=_checked("output", signature.outputs, model.outputs, is_batched=config.max_batch_size > 0),
+        inputs=_checked("input", signature.inputs, own[: len(model.inputs)], is_batched),
+        outputs=_checked("output", signature.outputs, own[len(model.inputs) :], is_batched),
         is_batch_guessed=is_guessed,
     )
     if missing := [each.name for each in inputs if each.name not in signature.inputs and not each.optional]:
@@ -59,7 +65,8 @@ def configure(setup: Setup, model: Model) -> None:
 
 def _fed_by_scheduler(config: Any) -> list[str]:
     sequences = config.sequence_batching
-    return [*(each.name for each in sequences.control_input), *(each.input_name for each in sequences.state)]
+    states = [each.input_name for each in sequences.state]
+    return [*(each.name for each in sequences.control_input), *states, *made_inputs(config)]
 
 
 def _has_batch_axis(config: Any, model: Model) -> bool:

@@ -36,8 +36,6 @@ def data_type_for(dtype: DType) -> int:
 def complete(config: Any) -> Signature:
     if config.max_batch_size < 0:
         raise ConfigError("max_batch_size is negative", "max_batch_size")
-    if config.batch_input or config.batch_output:
-        raise ConfigError("batch_input and batch_output are not supported", "batch_")
     if config.WhichOneof("scheduling_choice") == "ensemble_scheduling":
         config.model_transaction_policy.SetInParent()
     else:

@@ -33,8 +33,8 @@ class Control:
     async def start(self) -> None:
         options = self._options
         if options.file:
-            files = ModelFiles.of_file(options.file, options.name, options.weights)
-            self._catalog.install(files.name, await files.load(self._host, options.threads))
+            files = ModelFiles.of_file(options.file, options.name)
+            self._catalog.install(files.name, await files.load(self._host))
         names = list(find_models(options.repositories))
         await self._load_all(names if options.control != "explicit" or "*" in options.load else options.load)
         self._catalog.failed_at_start = set(self._catalog.reasons)
@@ -118,7 +118,7 @@ class Control:
                     override = self._overrides.get(other) if is_serving else None
                     await self._load(other, override, needed_by=(*needed_by, name), renews_steps=renews_steps)
             async with self._locks[name]:
-                self._catalog.install(name, await model_files.load(self._host, self._options.threads))
+                self._catalog.install(name, await model_files.load(self._host))
                 self._overrides[name] = config_json
                 if not needed_by:
                     self._asked_for.add(name)

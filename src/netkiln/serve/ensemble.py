@@ -177,14 +177,15 @@ class _Flow:
         inner = replace(outer, model=step.model, version=step.version, inputs={}, outputs=tuple(step.outputs))
         inner.callers, inner.on_cancel, inner.batch_size, inner.started_ns = (*outer.callers, outer.model), None, 1, 0
         try:
-            signature = router.route(inner).signature
+            model = router.route(inner)
+            signature = model.signature
             for name, tensor in step.inputs.items():
                 if (array := tensors[tensor].array) is not None:
                     if port := signature.inputs.get(name):
                         array = tensors[tensor].shaped_for(port.shape, signature.max_batch_size > 0)
                     inner.inputs[name] = array
             self.running.add(inner)
-            router.submit(inner, partial(self.receive, step, inner, signature))
+            router.submit(inner, partial(self.receive, step, inner, signature), model.is_decoupled)
         except ServeError as error:
             self.running.discard(inner)
             self.fail_step(error)

@@ -5,7 +5,10 @@ from typing import Protocol
 
 from netkiln.serve.catalog import Catalog
 from netkiln.serve.custom_metrics import CustomMetrics
+from netkiln.serve.logs import LogSettings
 from netkiln.serve.messages import Request, Response
+from netkiln.serve.options import Options
+from netkiln.serve.response_cache import ResponseCache
 from netkiln.serve.served import ServedModel
 
 
@@ -16,7 +19,7 @@ class Router(Protocol):
 
     def route(self, request: Request) -> ServedModel: ...
 
-    def submit(self, request: Request, respond: Callable[[Response], None]) -> None: ...
+    def submit(self, request: Request, respond: Callable[[Response], None], is_stream: bool) -> None: ...
 
 
 class ModelControl(Protocol):
@@ -28,7 +31,10 @@ class ModelControl(Protocol):
 class Host(Router, Protocol):
     """A Python model may also load others, and keep metrics."""
 
+    options: Options
     custom_metrics: CustomMetrics
+    log_settings: LogSettings
+    response_cache: ResponseCache | None
 
     @property
     def control(self) -> ModelControl: ...

@@ -11,15 +11,16 @@ from tritonclient.grpc import model_config_pb2
 _TENSOR = ("name", "data_type", "dims", "reshape")
 # A path stands for all that is below it. `format` is for clients to read, in Triton too.
 _OF_ANY_MODEL = {
-    *("name", "platform", "backend", "version_policy", "max_batch_size"),
+    *("name", "platform", "backend", "version_policy", "max_batch_size", "response_cache"),
     *(f"input.{name}" for name in (*_TENSOR, "format", "optional")),
     *(f"output.{name}" for name in (*_TENSOR, "label_filename")),
 }
 _OF_ENSEMBLE = _OF_ANY_MODEL | {
     f"ensemble_scheduling.step.{name}" for name in ("model_name", "model_version", "input_map", "output_map")
 }
-_OF_INSTANCES = _OF_ANY_MODEL | {
-    *("default_model_filename", "parameters", "model_transaction_policy", "input.allow_ragged_batch"),
+_OF_TEXT = _OF_ANY_MODEL | {"default_model_filename", "parameters", "model_transaction_policy", "model_warmup"}
+_OF_PYTHON = _OF_TEXT | {
+    "input.allow_ragged_batch",
     *(f"instance_group.{name}" for name in ("name", "kind", "count", "passive")),
     "dynamic_batching",
     *(f"sequence_batching.{name}" for name in ("direct", "oldest", "control_input", "max_sequence_idle_microseconds")),
@@ -28,16 +29,20 @@ _OF_INSTANCES = _OF_ANY_MODEL | {
         for name in ("input_name", "output_name", "data_type", "dims", "initial_state")
     ),
 }
+_HONOURED = {"text": _OF_TEXT, "python": _OF_PYTHON, "compiled": _OF_PYTHON | {"batch_input", "batch_output"}}
 
 
-def ignored_fields(written: Any, completed: Any, kind: str) -> list[str]:
-    """`kind` is the back end: compiled, python or ensemble."""
+def ignored_fields(written: Any, completed: Any, kind: str, is_cached: bool = False) -> list[str]:
+    """`kind` is the back end: compiled, text, python or ensemble."""
+    found = []
+    if written.response_cache.enable and not is_cached:
+        found.append("response_cache (it needs --cache-config, and a model with one response and no sequences)")
     if kind == "ensemble":
-        found = list(_paths_outside(_OF_ENSEMBLE, written))
+        found += _paths_outside(_OF_ENSEMBLE, written)
         if completed.model_transaction_policy.decoupled:  # which its steps decide
             found = [path for path in found if path != "model_transaction_policy"]
         return list(dict.fromkeys(found))
-    found = [*_paths_outside(_OF_INSTANCES, written), *_idle_batching(written, completed.max_batch_size)]
+    found += [*_paths_outside(_HONOURED[kind], written), *_idle_batching(written, completed.max_batch_size)]
     if any(group.kind == model_config_pb2.ModelInstanceGroup.KIND_GPU for group in written.instance_group):
         found.insert(0, "KIND_GPU (the instances run on the CPU)")
     unread = [name for name, each in written.parameters.items() if not _is_read(name, each.string_value, kind)]
@@ -47,7 +52,7 @@ def ignored_fields(written: Any, completed: Any, kind: str) -> list[str]:
 def _is_read(parameter: str, value: str, kind: str) -> bool:
     if kind == "python":
         return parameter != "EXECUTION_ENV_PATH"  # any other is the model's own
-    return parameter == "intra_op_thread_count" and value.isdecimal()
+    return parameter == "weights" or (parameter == "intra_op_thread_count" and value.isdecimal())
 
 
 def _paths_outside(honoured: set[str], message: Any, prefix: str = "") -> Iterator[str]:

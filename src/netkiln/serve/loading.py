@@ -21,9 +21,10 @@ from netkiln.serve.host import Host
 from netkiln.serve.ignored import ignored_fields
 from netkiln.serve.messages import ServeError
 from netkiln.serve.python.instance import start_instances
-from netkiln.serve.repository import Fingerprint, fingerprint, is_version
+from netkiln.serve.repository import Fingerprint, fingerprint, is_checkpoint, is_version
 from netkiln.serve.served import ServedModel
 from netkiln.serve.statistics import Statistics
+from netkiln.serve.warmup import warm_up
 
 log = logging.getLogger("netkiln.serve")
 
@@ -45,16 +46,15 @@ class ModelFiles:
     is_from_file: bool = True  # whether errors can point into config.pbtxt
     only_file: Path | None = None  # for a model that is served without a repository
     uploaded: tempfile.TemporaryDirectory[str] | None = None
-    weights: str | None = None
 
     @staticmethod
     def in_folder(folder: Path) -> ModelFiles:
         return ModelFiles(folder.name, folder, read_config(folder / CONFIG))
 
     @staticmethod
-    def of_file(file: Path, name: str | None, weights: str | None) -> ModelFiles:
+    def of_file(file: Path, name: str | None) -> ModelFiles:
         place = file.absolute()
-        return ModelFiles(name or file.stem, place.parent, ModelConfig(), False, place, weights=weights)
+        return ModelFiles(name or file.stem, place.parent, ModelConfig(), False, place)
 
     @staticmethod
     def of_upload(name: str, config: Any, files: Mapping[str, bytes]) -> ModelFiles:
@@ -76,7 +76,7 @@ class ModelFiles:
         """The models that must be loaded first."""
         return list(dict.fromkeys(step.model_name for step in self.config.ensemble_scheduling.step))
 
-    async def load(self, host: Host, threads: int | None) -> dict[int, ServedModel]:
+    async def load(self, host: Host) -> dict[int, ServedModel]:
         """Every version that the policy picks, or none. One that is serving and has not changed is kept."""
         loaded: dict[int, ServedModel] = {}
         kept: dict[int, ServedModel] = {}
@@ -91,7 +91,7 @@ class ModelFiles:
                 if current and current.origin == origin and current.is_ready:
                     kept[version] = current
                 else:
-                    loaded[version] = await self._load_version(host, version, threads, warns=not loaded)
+                    loaded[version] = await self._load_version(host, version, warns=not loaded)
                     loaded[version].origin = origin
         except BaseException as error:
             await asyncio.gather(*(each.stop() for model in loaded.values() for each in model.instances))
@@ -139,10 +139,13 @@ class ModelFiles:
             config.platform = "ensemble"
             return "ensemble", folder
         if backend not in _FILES:
-            kinds = "ONNX, .pt2, .kiln, Python and ensembles"
+            kinds = "ONNX, .pt2, .kiln, checkpoints, Python and ensembles"
             raise ConfigError(f"'{backend}' models are not supported; {kinds} are", backend)
         names = (config.default_model_filename,) if config.default_model_filename else _FILES[backend]
         file = self.only_file or next((folder / name for name in names if (folder / name).exists()), None)
+        if (checkpoint := file or folder).is_dir() and is_checkpoint(checkpoint) and backend in ("", "netkiln"):
+            config.backend = "netkiln"
+            return "compiled", checkpoint
         if file is None:
             raise FileError(f"'{folder}' has no {' or '.join(names)}")
         config.default_model_filename = file.name
@@ -154,7 +157,7 @@ class ModelFiles:
         # A model with external data may be a folder.
         return "compiled", file / "model.onnx" if file.is_dir() and not self.only_file else file
 
-    async def _load_version(self, host: Host, version: int, threads: int | None, warns: bool) -> ServedModel:
+    async def _load_version(self, host: Host, version: int, warns: bool) -> ServedModel:
         config = ModelConfig()
         config.CopyFrom(self.config)
         kind, file = self._choose_backend(config, self.folder / str(version))
@@ -164,15 +167,19 @@ class ModelFiles:
             if model:
                 model.scheduler.dispatch()
 
-        setup = Setup(self.name, version, self.folder, file, config, Statistics(), wake, weights=self.weights)
-        instances = await _start(kind, setup, host, threads)
+        weights = host.options.weights if self.only_file or (kind == "compiled" and file.is_dir()) else None
+        setup = Setup(self.name, version, self.folder, file, config, Statistics(), wake, weights=weights)
+        instances = await _start(kind, setup, host)
         try:
             labels = {each.name: self._labels(each.label_filename) for each in config.output if each.label_filename}
-            model = ServedModel(setup, instances, labels)
+            if kind != "ensemble":
+                await warm_up(setup, instances)
+            model = ServedModel(setup, instances, labels, host.response_cache)
         except BaseException:
             await asyncio.gather(*(instance.stop() for instance in instances))
             raise
-        if warns and (ignored := ignored_fields(self.config, config, kind)):
+        ignored = ignored_fields(self.config, config, "text" if setup.task else kind, is_cached=bool(model.cache))
+        if warns and ignored:
             log.warning("model '%s': ignoring %s", self.name, ", ".join(ignored))
         model.keeps = self.uploaded
         return model
@@ -186,11 +193,11 @@ class ModelFiles:
         return labels
 
 
-async def _start(kind: str, setup: Setup, host: Host, threads: int | None) -> Sequence[Instance]:
+async def _start(kind: str, setup: Setup, host: Host) -> Sequence[Instance]:
     if kind == "ensemble":
         return await ensemble.load(setup, host)
     if kind == "python":
         return await start_instances(setup, host)
     from netkiln.serve import compiled  # a repository of Python models starts without the runtime
 
-    return await compiled.load(setup, threads)
+    return await compiled.load(setup, host.options)

@@ -23,6 +23,7 @@ from netkiln.serve.grpc.listener import Listener as GrpcListener
 from netkiln.serve.http.app import App
 from netkiln.serve.http.listener import Listener as HttpListener
 from netkiln.serve.http.routes import Routes
+from netkiln.serve.logs import LogSettings
 from netkiln.serve.metrics import Metrics
 from netkiln.serve.options import Options
 from netkiln.serve.settings import Endpoint, Settings, Tls
@@ -36,15 +37,15 @@ _FINALIZE_SECONDS = 5.0  # after --exit-timeout-secs, for models to finalize and
 _LEAVE_SECONDS = 1.0  # for Python to end, when all that is done
 
 
-def run(options: Options, settings: Settings) -> None:
+def run(options: Options, settings: Settings, log_settings: LogSettings) -> None:
     gc.freeze()  # spares each full collection the imports. Models come later, so that unloading can free them
     gc.set_threshold(_YOUNG_OBJECTS)
     raise_file_limit()
-    uvloop.run(_serve(options, settings))
+    uvloop.run(_serve(options, settings, log_settings))
 
 
-async def _serve(options: Options, settings: Settings) -> None:
-    core = Core(options)
+async def _serve(options: Options, settings: Settings, log_settings: LogSettings) -> None:
+    core = Core(options, log_settings)
     with ExitStack() as sockets:
         # The ports come first, so that a busy one does not cost the time of loading.
         listeners = _listeners(core, settings, options.exit_timeout_seconds, sockets)

@@ -38,6 +38,23 @@ class ServeError(Error):
         return self.message
 
 
+class OverloadError(ServeError):
+    """A model has as many requests as it takes, so the client should try again soon."""
+
+    def __init__(self, message: str, status: Status = Status.UNAVAILABLE) -> None:
+        super().__init__(message, status)
+
+
+class TextError(ServeError):
+    """With what OpenAI's form of errors adds: the parameter at fault, and a word for programs to match."""
+
+    def __init__(
+        self, message: str, status: Status = Status.INVALID_ARG, *, parameter: str = "", reason: str = ""
+    ) -> None:
+        super().__init__(message, status)
+        self.parameter, self.reason = parameter, reason
+
+
 # The protocol's datatypes. BYTES is an array of `bytes` objects.
 _NUMPY_NAMES = {
     "BOOL": "bool",
@@ -94,10 +111,13 @@ class Request:
     priority: int = 0
     timeout_microseconds: int = 0
     callers: tuple[str, ...] = ()  # the instances that are waiting for this request, outermost first. See `waits`
+    trace: str = ""  # the W3C `traceparent` of the span that it belongs to
+    is_unread: Callable[[], bool] = bool  # whether its client is behind with reading. Any thread may ask
 
     # The core sets these. A back end calls `respond`, on the event loop, until it has given a final response.
     respond: Callable[[Response], None] = _unanswerable
     batch_size: int = 1
+    is_stream: bool = False  # whether its caller takes more than one response
     is_native: bool = False  # whether it fits only the signature's `native`
     is_cancelled: bool = False
     on_cancel: Callable[[], None] | None = None  # set by whatever holds the request at the moment

@@ -1,6 +1,8 @@
 """Triton's layout on disk: `REPOSITORY/MODEL/VERSION/FILE`."""
 
 import os
+import re
+import shlex
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -10,6 +12,25 @@ from netkiln.base.errors import FileError
 from netkiln.serve.messages import ServeError
 
 Fingerprint = frozenset[tuple[Any, ...]]
+
+_COPYING = {
+    "s3": "aws s3 sync {} models",
+    "gs": "gcloud storage rsync --recursive {} models",
+    "as": "azcopy sync https://ACCOUNT.blob.core.windows.net/CONTAINER/PATH models",
+}
+
+
+def check_local(path: str | Path) -> None:
+    if found := re.fullmatch(r"(s3|gs|as):/+(.*)", str(path)):  # `Path` has dropped one slash
+        address = f"{found[1]}://{found[2]}"
+        command = _COPYING[found[1]].format(shlex.quote(address))
+        advice = f"Mount it, or copy it here with `{command}`, and serve that folder"
+        raise FileError(f"'{address}' is in cloud storage, which netkiln does not read. {advice}")
+
+
+def is_checkpoint(folder: Path) -> bool:
+    """Of transformers or of sentence-transformers."""
+    return (folder / "config.json").is_file() and not (folder / "model.onnx").exists()
 
 
 def check_name(name: str) -> None:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from netkiln.serve.backend import Instance
-from netkiln.serve.messages import Request, Response, ServeError, Status
+from netkiln.serve.messages import OverloadError, Request, Response, ServeError, Status
 from netkiln.serve.statistics import Statistics
 
 DEFAULT_QUEUE_SIZE = 4096
@@ -105,6 +105,18 @@ class Scheduler:
 
         self.loads[number] += 1
         self.instances[number].execute(batch, done)
+
+
+class DirectScheduler(Scheduler):
+    """For one instance that has a queue of its own, and does its own batching."""
+
+    def enqueue(self, request: Request) -> None:
+        if self.loads[0] >= self.instances[0].depth:
+            raise OverloadError(f"model '{request.model}' has its limit of {self.loads[0]} requests; try again shortly")
+        self.execute(0, [request])
+
+    def start_what_can_run(self) -> None:
+        pass
 
 
 @dataclass(slots=True)

@@ -1,6 +1,7 @@
 """One loaded version of a model."""
 
 import asyncio
+import itertools
 import logging
 import math
 import time
@@ -11,20 +12,32 @@ from functools import partial
 from netkiln.serve.backend import Instance, Setup
 from netkiln.serve.completion import passive_flags
 from netkiln.serve.messages import Request, Response, ServeError, Status
-from netkiln.serve.scheduling import QueueScheduler, Scheduler
+from netkiln.serve.response_cache import ResponseCache
+from netkiln.serve.scheduling import DirectScheduler, QueueScheduler, Scheduler
 from netkiln.serve.sequences import SequenceScheduler
 
 log = logging.getLogger("netkiln.serve")
 
 _POLL_SECONDS = 0.01
+_LOADS = itertools.count()
 
 
 def _ignore(response: Response) -> None:
     """For what comes after the final response."""
 
 
+def _scheduler(setup: Setup, instances: Sequence[Instance]) -> Scheduler:
+    if setup.task:
+        return DirectScheduler(setup.config, instances, setup.statistics)
+    if setup.config.HasField("sequence_batching"):
+        return SequenceScheduler(setup.config, instances, setup.statistics)
+    return QueueScheduler(setup.config, instances, setup.statistics, setup.may_join)
+
+
 class ServedModel:
-    def __init__(self, setup: Setup, instances: Sequence[Instance], labels: dict[str, list[str]]) -> None:
+    def __init__(
+        self, setup: Setup, instances: Sequence[Instance], labels: dict[str, list[str]], cache: ResponseCache | None
+    ) -> None:
         config, statistics = setup.config, setup.statistics
         self.name, self.version, self.config, self.signature = setup.name, setup.version, config, setup.complete()
         self.instances, self.statistics, self.labels = instances, statistics, labels
@@ -32,12 +45,12 @@ class ServedModel:
         self.active = [each for each, is_passive in zip(instances, passive, strict=True) if not is_passive]
         self.platform: str = config.platform or config.backend
         self.is_decoupled: bool = config.model_transaction_policy.decoupled
-        self.is_plain = not self.is_decoupled and not config.WhichOneof("scheduling_choice")
-        self.scheduler: Scheduler = (
-            SequenceScheduler(config, self.active, statistics)
-            if config.HasField("sequence_batching")
-            else QueueScheduler(config, self.active, statistics, setup.may_join)
-        )
+        self.task, self.loaded_at = setup.task, int(time.time())
+        self.may_stream = self.is_decoupled or self.task == "generate"
+        is_cached = config.response_cache.enable and not self.may_stream and not config.HasField("sequence_batching")
+        self.cache, self._load_number = cache if is_cached else None, next(_LOADS)
+        self.is_plain = not (self.is_decoupled or config.WhichOneof("scheduling_choice") or self.cache)
+        self.scheduler = _scheduler(setup, self.active)
         self.origin: object = None  # what it was loaded from. A load that finds the same again keeps it
         self.keeps: object = None  # what must live as long as this does, such as a folder of uploaded files
         self.on_retire: list[Callable[[], None]] = []  # called at the moment it stops taking new requests
@@ -45,6 +58,9 @@ class ServedModel:
         self.deadline = math.inf  # for its requests, once it has been unloaded
         self._warned_of: set[str] = set()
         self._version_text = str(self.version)
+        if cache:
+            self.on_retire.append(cache.start_epoch)
+            cache.start_epoch()
         self._open: dict[Request, Callable[[Response], None]] = {}
         self._order = _InOrder() if config.dynamic_batching.preserve_ordering else None
 
@@ -65,6 +81,8 @@ class ServedModel:
             if not self.active:
                 raise ServeError(f"model '{self.name}' has only passive instances", Status.UNAVAILABLE)
             self._open[request] = self._order.hold(request, respond) if self._order else respond
+            if self.cache and self._answer_from(self.cache, request, arrived):
+                return
             request.respond = partial(self._respond, request, arrived)
             self.scheduler.enqueue(request)
         except ServeError as error:
@@ -73,6 +91,31 @@ class ServedModel:
                 self._order.forget(request)
             self._count_failure(arrived, "REJECTED" if error.status is Status.UNAVAILABLE else "OTHER")
             raise
+
+    def _answer_from(self, cache: ResponseCache, request: Request, arrived: int) -> bool:
+        """If it cannot, it sees to it that the response will be stored."""
+        # An ensemble's answers are out of date once a step has been reloaded.
+        key = cache.key((self._load_number, self.platform == "ensemble" and cache.epoch), request)
+        found, statistics = cache.find(key), self.statistics
+        looking_ns = time.monotonic_ns() - arrived
+        if found:
+            statistics.last_inference_ms = time.time_ns() // 10**6
+            for duration in (statistics.cache_hit, statistics.success):
+                duration.add(looking_ns)
+            statistics.queue.add(0)
+            self._open.pop(request)(found)
+            return True
+        respond = self._open[request]
+
+        def store(response: Response) -> None:
+            if not response.error:
+                began = time.monotonic_ns()
+                cache.store(key, response)
+                statistics.cache_miss.add(looking_ns + time.monotonic_ns() - began)
+            respond(response)
+
+        self._open[request] = store
+        return False
 
     def _respond(self, request: Request, arrived: int, response: Response) -> None:
         respond = self._open.pop(request, None) if response.final else self._open.get(request)

@@ -20,8 +20,9 @@ from netkiln.base.extras import missing_extra
 from netkiln.base.files import PathLike
 from netkiln.base.lazy import cached_property
 from netkiln.formats import kiln, texts
+from netkiln.text.context import Context
 from netkiln.text.encoding import encode
-from netkiln.text.generating import Context, Reply
+from netkiln.text.generating import Generation, Reply
 from netkiln.text.pieces import Detokenizer
 from netkiln.text.sampling import Sampling
 
@@ -47,7 +48,8 @@ class TextModel:
         self._texts = model.artifact.attachments() if isinstance(model, ArtifactModel) else {}
         if not isinstance(model, ArtifactModel) or texts.SETTINGS not in self._texts:
             raise InputError(_NO_CHECKPOINT.format("the model"))
-        self.model, self._settings = model, json.loads(self._texts[texts.SETTINGS])
+        self.model: ArtifactModel = model
+        self._settings = json.loads(self._texts[texts.SETTINGS])
         if texts.TOKENIZER not in self._texts:
             raise UnsupportedError(f"the model takes tokens but not text: {self._settings.get('no_tokenizer')}")
         self._tokens = Tokens(self._texts.pop(texts.TOKENIZER))
@@ -67,11 +69,7 @@ class TextModel:
     def embed(self, texts: str | Iterable[str], *, prompt_name: str | None = None) -> Array:
         """A row for each text, or one vector for a string. `prompt_name` picks one of the checkpoint's prefixes."""
         self._require("embed")
-        prompts = self._settings.get("prompts", {})
-        name = self._settings.get("default_prompt") if prompt_name is None else prompt_name
-        if name is not None and name not in list(prompts):
-            raise InputError(f"the model has no prompt named {name!r}. It has: {', '.join(prompts) or 'none'}.")
-        prefix = prompts.get(name) or ""
+        prefix = self._prefix(prompt_name)
         rows = self._encode([(prefix + text,) for text in _listed(texts)], "sentence_embedding")
         return rows[0] if isinstance(texts, str) else rows
 
@@ -85,10 +83,8 @@ class TextModel:
     def classify(self, texts: str | Iterable[str]) -> dict[str, float] | list[dict[str, float]]:
         """Each label's probability, for each text or for one string."""
         self._require("classify")
-        logits, labels = self._encode([(text,) for text in _listed(texts)], "logits"), self._settings["labels"]
-        are_apart = self._settings["is_multilabel"] or len(labels) == 1
-        totals = np.logaddexp(logits, 0) if are_apart else np.logaddexp.reduce(logits, 1, keepdims=True)
-        rows = [dict(zip(labels, row, strict=True)) for row in np.exp(logits - totals).tolist()]
+        probabilities = self._probabilities(self._encode([(text,) for text in _listed(texts)], "logits"))
+        rows = [dict(zip(self._settings["labels"], row, strict=True)) for row in probabilities.tolist()]
         return rows[0] if isinstance(texts, str) else rows
 
     def save(self, path: PathLike) -> None:
@@ -100,6 +96,18 @@ class TextModel:
             raise InputError(
                 f"the model is {_USES.get(self._settings['task'], 'for none of these uses: use nk.compile')}"
             )
+
+    def _prefix(self, prompt_name: object) -> str:
+        prompts = self._settings.get("prompts", {})
+        name = self._settings.get("default_prompt") if prompt_name is None else prompt_name
+        if name is not None and name not in list(prompts):
+            raise InputError(f"the model has no prompt named {name!r}. It has: {', '.join(prompts) or 'none'}.")
+        return prompts.get(name) or ""
+
+    def _probabilities(self, logits: Array) -> Array:
+        are_apart = self._settings["is_multilabel"] or logits.shape[1] == 1
+        totals = np.logaddexp(logits, 0) if are_apart else np.logaddexp.reduce(logits, 1, keepdims=True)
+        return np.asarray(np.exp(logits - totals))
 
     def _encode(self, items: Sequence[tuple[str, ...]], output: str) -> Array:
         return encode(self.model, [self._tokens.encode(*item) for item in items], output)
@@ -121,7 +129,7 @@ class TextModel:
     ) -> Reply:
         sampling, tokens = Sampling.of(self._settings["sampling"], options), self._prompt_tokens(prompt, variables)
         decoder = Detokenizer(self._tokens.decode, tokens if isinstance(prompt, str) else ())
-        return Reply(context, tokens, sampling, decoder, self._settings["end_tokens"])
+        return Reply(context, Generation(tokens, sampling, decoder, self._settings["end_tokens"], context.limit))
 
     @property
     def _has_template(self) -> bool:

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from netkiln.base.dtypes import Array
-from netkiln.base.errors import InputError, ModelError
+from netkiln.base.errors import ModelError
+from netkiln.text.errors import OptionError
 
 _TINY = 1e-30
 # The kind of each number, its range, and how to say that.
@@ -44,7 +45,7 @@ class Sampling:
         """An option that is None takes its default."""
         names = [each.name for each in fields(Sampling)]
         if unknown := [name for name in given if name not in names]:
-            raise InputError(f"there is no option '{unknown[0]}'. The options are {', '.join(names)}.")
+            raise OptionError(unknown[0], f"there is no option '{unknown[0]}'. The options are {', '.join(names)}.")
         given = {name: value for name, value in given.items() if value is not None}
         options = {**{name: defaults[name] for name in names if name in defaults}, **given}
         if "temperature" not in given and not options.get("temperature") and given.keys() & {"top_k", "top_p", "min_p"}:
@@ -53,11 +54,12 @@ class Sampling:
             value: Any = options.get(name)
             is_number = isinstance(value, kind) and not isinstance(value, bool)
             if name in options and not (is_number and low <= value <= high):
-                raise InputError(f"{name} must be {wanted}, not {value!r}")
+                raise OptionError(name, f"{name} must be {wanted}, not {value!r}")
         stop = options.get("stop", ())
         stop = [stop] if isinstance(stop, str) else stop
         if not isinstance(stop, Sequence) or not all(isinstance(each, str) and each for each in stop):
-            raise InputError(f"stop must be a string or a list of strings, none of them empty, not {options['stop']!r}")
+            wanted = "a string or a list of strings, none of them empty"
+            raise OptionError("stop", f"stop must be {wanted}, not {options['stop']!r}")
         return Sampling(**{**options, "stop": tuple(stop)})
 
 

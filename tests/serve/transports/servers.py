@@ -137,6 +137,7 @@ class Server:
     log: Path
     addresses: dict[str, str]  # of HTTP, gRPC and metrics
     trust: ssl.SSLContext | None = None
+    headers: dict[str, str] | None = None  # for every call
 
     def connect(self, endpoint="HTTP"):
         if self.trust:
@@ -145,7 +146,7 @@ class Server:
 
     def call(self, method, path, body=None, headers=(), endpoint="HTTP"):
         with closing(self.connect(endpoint)) as connection:
-            connection.request(method, path, body, dict(headers))
+            connection.request(method, path, body, {**(self.headers or {}), **dict(headers)})
             response = connection.getresponse()
             return response.status, response.read().decode()
 

@@ -106,7 +106,7 @@ def test_a_call_with_no_message_or_no_such_method_is_refused(channel):
     with pytest.raises(grpc.RpcError, match="has no ModelInferRequest"):
         channel.stream_unary("/inference.GRPCInferenceService/ModelInfer")(iter([]))
     with pytest.raises(grpc.RpcError, match="UNIMPLEMENTED"):
-        channel.unary_unary("/inference.GRPCInferenceService/TraceSetting")(b"")
+        channel.unary_unary("/inference.GRPCInferenceService/NoSuchMethod")(b"")
 
 
 def test_a_message_over_the_limit_is_refused(stub):

@@ -32,7 +32,7 @@ FAULTS = {
     "'..'": ("/v2/models/../infer", GOOD, {}, 400),
     "'../scores'": ("/v2/models/%2e%2e%2fscores/infer", GOOD, {}, 400),
     "version": ("/v2/models/scores/versions/one/infer", GOOD, {}, 400),
-    "nothing at": ("/v1/models", b"", {}, 404),
+    "nothing at": ("/v3/models", b"", {}, 404),
     "takes GET": ("/v2/health/live", b"", {}, 405),
     "web page": ("/v2/repository/models/scores/load", b"", {"Origin": "null"}, 403),
     "base64": ("/v2/repository/models/scores/load", b'{"parameters": {"file:1/a": "?"}}', {}, 400),

@@ -16,9 +16,9 @@ import pytest
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from netkiln.serve import memory
-from netkiln.serve.http.reading import Wishes
 from netkiln.serve.http.writing import write_response
 from netkiln.serve.messages import Request, Response
+from netkiln.serve.protocol.wishes import Wishes
 from netkiln.serve.settings import Settings
 from tests.frontends.onnx_models import parse
 from tests.serve.transports.servers import json_request, message, self_signed, serving, wait_until, write_repository

@@ -108,7 +108,7 @@ REFUSALS = [
     (b"[" * 100_000 + b"NaN", "nested too deeply"),
     (json_request([1], parameters={"sequence_id": -1}), "sequence_id"),
     (json_request([1], parameters={"own": [1]}), "'own' must be"),
-    (json_request([1], outputs=[{"name": "y", "parameters": {"shared_memory_region": "a"}}]), "shared-memory"),
+    (json_request([1], outputs=[{"name": "y", "parameters": {"shared_memory_region": "a"}}]), "needs both"),
     (b"{}", "'inputs' is missing"),
 ]
 

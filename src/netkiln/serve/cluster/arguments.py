@@ -9,6 +9,7 @@ from netkiln.base.errors import InputError, UnsupportedError
 from netkiln.base.limits import MAX_THREADS
 from netkiln.serve.cluster.core import NO_CONTROL
 from netkiln.serve.options import Options
+from netkiln.serve.repository import check_local
 from netkiln.serve.settings import MAX_BODY_BYTES, Settings
 from netkiln.serve.token_file import read_token
 
@@ -21,6 +22,9 @@ _NAMES = [
     "threads",
     "max_request_bytes",
     "token_file",
+    "weights",
+    "kv_cache_bytes",
+    "max_generations",
 ]
 
 
@@ -52,6 +56,8 @@ def _options(given: Mapping[str, Any]) -> Options:
     repositories = [Path(each) for each in _texts(given, "model_repository")]
     if not repositories:
         raise InputError("give model_repository=DIR, a folder that every node can read")
+    for each in repositories:
+        check_local(each)
     control, load = str(given.get("model_control_mode", "none")).lower(), _texts(given, "load_model")
     if control == "explicit":
         raise UnsupportedError(NO_CONTROL)
@@ -64,6 +70,9 @@ def _options(given: Mapping[str, Any]) -> Options:
         control="explicit" if load else control,
         load=[name for each in load for name in each.split(",")],
         poll_seconds=_count(given, "repository_poll_secs", 15, 86400),
+        weights=str(given["weights"]) if "weights" in given else None,
+        kv_cache_bytes=_count(given, "kv_cache_bytes", 0, 2**50) if "kv_cache_bytes" in given else None,
+        max_generations=_count(given, "max_generations", Options.max_generations, 10**6),
     )
 
 

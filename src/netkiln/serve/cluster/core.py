@@ -2,10 +2,12 @@
 
 import logging
 from collections.abc import Callable, Mapping
+from typing import Any
 
 from netkiln.base.errors import ModelError
 from netkiln.serve.control import Control
 from netkiln.serve.core import Core
+from netkiln.serve.logs import LogSettings
 from netkiln.serve.messages import Request, Response, ServeError, Status
 from netkiln.serve.options import Options
 
@@ -23,7 +25,7 @@ _NO_SEQUENCES = (
 
 class ReplicaCore(Core):
     def __init__(self, options: Options) -> None:
-        super().__init__(options)
+        super().__init__(options, _FixedLogSettings())
         self.control = _FixedControl(self, options)
 
     async def start(self) -> None:
@@ -45,6 +47,13 @@ class ReplicaCore(Core):
         if request.sequence_id and not request.callers and not (request.sequence_start and request.sequence_end):
             raise ServeError(_NO_SEQUENCES, Status.UNSUPPORTED)
         super().submit(request, respond, is_stream)
+
+
+class _FixedLogSettings(LogSettings):
+    def update(self, changes: Mapping[str, Any]) -> dict[str, Any]:
+        if changes:
+            raise ServeError("on a cluster, the log is Ray's; set its logging_config", Status.UNSUPPORTED)
+        return self.values
 
 
 class _FixedControl(Control):

@@ -1,12 +1,12 @@
 """One call of ModelStreamInfer.
 
-Responses come in the order of their requests, as Triton's do, except that a decoupled model's go out as they are made.
+Responses come in the order of their requests, as Triton's do, but a model that streams sends them as they are made.
 """
 
 import asyncio
 import logging
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 import grpc
@@ -18,7 +18,10 @@ from netkiln.serve.grpc.errors import GrpcError
 from netkiln.serve.grpc.translation import parse, read_request, write_response
 from netkiln.serve.memory import describe_shortage
 from netkiln.serve.messages import Request, Response, ServeError, Status
-from netkiln.serve.protocol.classification import Classifier
+from netkiln.serve.protocol.granting import Granting
+from netkiln.serve.protocol.headers import take_headers
+from netkiln.serve.protocol.wishes import NO_WISHES, Wishes
+from netkiln.serve.unread import SMALL_BYTES
 
 log = logging.getLogger("netkiln.serve")
 
@@ -31,7 +34,8 @@ _MESSAGE_OVERHEAD = 256  # bytes, so that empty responses count too
 @dataclass(slots=True, eq=False)
 class _Exchange:
     request: Request
-    classify: Classifier | None = None
+    wishes: Wishes = field(default_factory=lambda: NO_WISHES)
+    granting: Granting | None = None
     is_decoupled: bool = False
     wants_empty_final: bool = False
 
@@ -114,11 +118,12 @@ class Stream:
         try:
             message = parse(service_pb2.ModelInferRequest, data)
             exchange.request = Request(message.model_name, message.model_version, message.id)  # for an error to name
-            exchange.request, classes = read_request(message)
+            exchange.request, exchange.wishes = read_request(message)
             request = exchange.request
-            if classes:
-                exchange.classify = Classifier(self._core, request, classes)
-            if self._core.catalog.find(request.model, request.version).is_decoupled:
+            exchange.granting = Granting.if_needed(self._core, request, exchange.wishes)
+            take_headers(self._core, request, self._call.metadata, self._core.options.grpc_forwarded)
+            if self._core.catalog.find(request.model, request.version).may_stream:
+                request.is_unread = lambda: self._unsent_bytes > SMALL_BYTES
                 self._order.pop()
                 exchange.is_decoupled = True
                 exchange.wants_empty_final = message.parameters["triton_enable_empty_final_response"].bool_param
@@ -168,9 +173,9 @@ def _outgoing(exchange: _Exchange, response: Response) -> _Outgoing:
         return _Outgoing(None, None, response.final)
     message = service_pb2.ModelStreamInferResponse()
     try:
-        if exchange.classify:
-            response.outputs = exchange.classify(response.outputs)
-        write_response(exchange.request, response, message.infer_response)
+        if exchange.granting:
+            response.outputs = exchange.granting.finish(response.outputs)
+        write_response(exchange.request, response, exchange.wishes, message.infer_response)
         if response.error:
             message.error_message = response.error.message.encode(errors="replace") or "the request failed"
         message.infer_response.parameters["triton_final_response"].bool_param = response.final

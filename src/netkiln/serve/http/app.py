@@ -1,8 +1,9 @@
 """A bare ASGI application: it checks the token, reads a body within the limits, and sends what a handler replies."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
-from typing import Any, TypeAlias
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import ExitStack, suppress
+from typing import Any, TypeAlias, TypeVar
 
 from netkiln.serve.http.calls import PIECE_BYTES, Call, Handler, Reply, encoded_aside, refusal
 from netkiln.serve.http.compression import decompress
@@ -12,10 +13,12 @@ from netkiln.serve.protocol import access
 from netkiln.serve.settings import Settings
 from netkiln.serve.unread import SMALL_BYTES, UnreadReplies
 
+T = TypeVar("T")
 Message: TypeAlias = dict[str, Any]
 Receive: TypeAlias = Callable[[], Awaitable[Message]]
 Send: TypeAlias = Callable[[Message], Awaitable[None]]
 PROBE_PATHS = ("/v2/health/live", "/v2/health/ready")
+SPELLED_HEADERS = "netkiln.spelled_headers"  # in a scope. ASGI's own have their names in lower case
 
 
 class App:
@@ -28,23 +31,30 @@ class App:
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             raise ValueError(f"this application serves HTTP, not {scope['type']}")  # how ASGI has one decline
-        headers, held = dict(scope["headers"]), 0
+        with ExitStack() as cleanup:
+            await self._answer(scope, receive, send, cleanup)
+
+    async def _answer(self, scope: Message, receive: Receive, send: Send, cleanup: ExitStack) -> None:
+        path, headers, held = scope["path"].removeprefix(scope.get("root_path", "")), dict(scope["headers"]), 0
+        call = Call(headers, b"", scope.get(SPELLED_HEADERS) or scope["headers"], self.unread, cleanup)
         try:
-            handler = self.admit(scope["method"], scope["path"].removeprefix(scope.get("root_path", "")), headers)
-            body = await self._receive_body(headers, receive)
-            held = self._hold(len(body))
-            reply = await _unless_hung_up(handler(Call(headers, body)), receive)
-            unread = self.unread.hold(len(reply.body))
+            handler = self.admit(scope["method"], path, headers)
+            call.body = await self._receive_body(headers, receive)
+            held = self._hold(len(call.body))
+            hang_up = asyncio.ensure_future(receive())  # the only message that is left to come
+            cleanup.callback(hang_up.cancel)
+            reply = await _unless(hang_up, handler(call))
+            cleanup.callback(self.unread.release, self.unread.hold(len(reply.body)))
         except Exception as error:
-            reply, unread = refusal(error), 0
+            reply = refusal(error, path)
         finally:
             self.room += held
-        body = b""  # it is no longer counted, and the client may be slow to read
-        try:
-            reply = await encoded_aside(reply, headers.get(b"accept-encoding", b""))
-            await send_reply(reply, send)
-        finally:
-            self.unread.release(unread)
+        call.body = b""  # it is no longer counted, and the client may be slow to read
+        if reply.pieces is None:
+            await send_reply(await encoded_aside(reply, headers.get(b"accept-encoding", b"")), send)
+        else:
+            with suppress(ServeError):
+                await _unless(hang_up, _send_pieces(reply, reply.pieces, send))
 
     def admit(self, method: str, path: str, headers: dict[bytes, bytes]) -> Handler:
         """Raises ServeError if a request's head is reason enough to refuse it."""
@@ -94,9 +104,16 @@ async def send_reply(reply: Reply, send: Send) -> None:
     await send({"type": "http.response.body", "body": body})
 
 
-async def _unless_hung_up(handling: Awaitable[Reply], receive: Receive) -> Reply:
-    """Once the body has been read, the only message left to come is that the client has gone."""
-    work, hang_up = asyncio.ensure_future(handling), asyncio.ensure_future(receive())
+async def _send_pieces(reply: Reply, pieces: AsyncIterator[bytes], send: Send) -> None:
+    await send({"type": "http.response.start", "status": reply.code, "headers": list(reply.headers)})
+    async for piece in pieces:
+        if piece:
+            await send({"type": "http.response.body", "body": piece, "more_body": True})
+    await send({"type": "http.response.body", "body": b""})
+
+
+async def _unless(hang_up: asyncio.Future[Any], handling: Awaitable[T]) -> T:
+    work = asyncio.ensure_future(handling)
     try:
         await asyncio.wait([work, hang_up], return_when=asyncio.FIRST_COMPLETED)
         if not work.done():
@@ -104,4 +121,3 @@ async def _unless_hung_up(handling: Awaitable[Reply], receive: Receive) -> Reply
         return work.result()
     finally:
         work.cancel()
-        hang_up.cancel()

@@ -1,12 +1,14 @@
 """One client's connection."""
 
 import asyncio
+import socket
+from contextlib import suppress
 from typing import Any
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 from netkiln.serve.http.admission import Admission
-from netkiln.serve.http.app import PROBE_PATHS, App, Message, Receive, Send, send_reply
+from netkiln.serve.http.app import PROBE_PATHS, SPELLED_HEADERS, App, Message, Receive, Send, send_reply
 from netkiln.serve.http.calls import COMPRESSED_ASIDE, PIECE_BYTES, Reply, encoded, refusal
 from netkiln.serve.http.shortcut import MAX_PLAIN_BYTES, PlainHead, head_of, plain_head
 from netkiln.serve.messages import Request, ServeError, Status
@@ -14,6 +16,7 @@ from netkiln.serve.unread import SMALL_BYTES
 
 MAX_HEAD_BYTES = 2**16
 IDLE_CHECKS = 10  # calls of `end_if_stalled` for which a client that owes nothing may stay silent
+_UNSENT_BYTES = 2**16  # in the kernel, which would otherwise hide for megabytes that a client has stopped reading
 _MAX_UNREAD_BYTES = 2 * MAX_PLAIN_BYTES  # enough for a head and a body
 
 
@@ -31,6 +34,8 @@ class GuardedConnection(HttpToolsProtocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self._is_admitted = self._admission.admit(self, transport.abort)
+        with suppress(OSError):
+            transport.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
 
     def resume_writing(self) -> None:
         self._silent_checks = -1
@@ -53,6 +58,12 @@ class GuardedConnection(HttpToolsProtocol):
     def on_message_begin(self) -> None:
         self._is_in_message = True
         super().on_message_begin()
+        self._spelled: list[tuple[bytes, bytes]] = []
+        self.scope[SPELLED_HEADERS] = self._spelled  # type: ignore[literal-required]
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self._spelled.append((name, value.rstrip(b" \t")))
+        super().on_header(name, value)
 
     def on_body(self, body: bytes) -> None:
         self._head_bytes = 0
@@ -72,7 +83,7 @@ class GuardedConnection(HttpToolsProtocol):
 
     async def _turn_away(self, scope: Message, receive: Receive, send: Send) -> None:
         problem = f"the server has its limit of {self._admission.limit} connections; try again later"
-        await send_reply(refusal(ServeError(problem, Status.UNAVAILABLE)), send)
+        await send_reply(refusal(ServeError(problem, Status.UNAVAILABLE), scope["path"]), send)
 
     def timeout_keep_alive_handler(self) -> None:
         """`end_if_stalled` does this, for clients that uvicorn does not hear from too."""
@@ -146,7 +157,7 @@ class Connection(GuardedConnection):
         self._held, self._accept_encoding = head.body_length, head.accept_encoding
         self._application.room -= self._held
         try:
-            request = head.inference.start(head.headers, data[start:end], self._reply)
+            request = head.inference.start(head.headers, head.fields, data[start:end], self._reply)
         except Exception as error:
             self._send(refusal(error))
         else:

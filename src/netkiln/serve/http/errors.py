@@ -1,6 +1,6 @@
 """Errors, as HTTP statuses."""
 
-from netkiln.serve.messages import ServeError, Status
+from netkiln.serve.messages import OverloadError, ServeError, Status
 
 _CODES = {
     Status.INVALID_ARG: 400,
@@ -20,6 +20,8 @@ class HttpError(ServeError):
 
 
 def code_of(error: ServeError) -> int:
+    if isinstance(error, OverloadError):
+        return 429
     return error.code if isinstance(error, HttpError) else _CODES.get(error.status, 500)
 
 

@@ -3,7 +3,6 @@
 import codecs
 import json
 import math
-from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
 
@@ -12,8 +11,10 @@ import orjson
 from netkiln.base.dtypes import Array, DType
 from netkiln.base.limits import MAX_RANK
 from netkiln.serve.messages import Request, ServeError, datatype_of, dtype_of
-from netkiln.serve.protocol.parameters import as_count, as_flag, refuse_shared_memory, set_parameters
+from netkiln.serve.protocol.parameters import as_count, as_flag, set_parameters
 from netkiln.serve.protocol.tensors import brief, from_bytes, from_values
+from netkiln.serve.protocol.wishes import NO_WISHES, SharedInput, Wishes, place_in
+from netkiln.serve.shared_memory import Place
 from netkiln.serve.signature import Signature
 
 _JSON_NAMES: dict[type, str] = {dict: "an object", list: "a list", str: "a string"}
@@ -21,18 +22,6 @@ _NUMBERS = {int, float}
 _VALUE_TYPES: dict[str, set[type]] = {"b": {bool}, "i": {int}, "u": {int}, "O": {str}}  # by NumPy's kind
 _TYPES_AS_IS = {**_VALUE_TYPES, "O": set[type]()}  # a string has to be encoded
 _BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-
-
-@dataclass(slots=True)
-class Wishes:
-    """The form in which the client wants the outputs."""
-
-    binary: bool = False
-    binary_by_output: dict[str, bool] = field(default_factory=dict)
-    classes: dict[str, int] = field(default_factory=dict)
-
-
-_NO_WISHES = Wishes()
 
 
 def read_request(model: str, version: str, body: bytes, header_length: int | None = None) -> tuple[Request, Wishes]:
@@ -43,14 +32,15 @@ def read_request(model: str, version: str, body: bytes, header_length: int | Non
         raise ServeError(f"Inference-Header-Content-Length is {header_length}, but the body has {len(body)} bytes")
     document = read_json(body[:header_length])
     request = Request(model, version)
-    wishes = Wishes() if "parameters" in document or "outputs" in document else _NO_WISHES
+    wishes = Wishes() if "parameters" in document or "outputs" in document else NO_WISHES
     if "id" in document:
         request.id = member(document, "id", str, "")
     if "parameters" in document:
         parameters = member(document, "parameters", dict, {})
         set_parameters(request, parameters)
         wishes.binary = as_flag("binary_data_output", parameters.get("binary_data_output", False))
-    _read_inputs(member(document, "inputs", list), body, header_length, request.inputs)
+    if shared := _read_inputs(member(document, "inputs", list), body, header_length, request.inputs):
+        wishes = Wishes(binary=wishes.binary, shared_inputs=shared)
     if "outputs" in document:
         request.outputs = _read_outputs(member(document, "outputs", list, []), wishes)
     return request, wishes
@@ -129,20 +119,24 @@ def _within_64_bits(text: str) -> int | float:
     return number if len(text) <= 20 and -(2**63) <= (number := int(text)) < 2**64 else _finite(text)
 
 
-def _read_inputs(entries: list[Any], body: bytes, position: int, inputs: dict[str, Array]) -> None:
+def _read_inputs(entries: list[Any], body: bytes, position: int, inputs: dict[str, Array]) -> dict[str, SharedInput]:
+    """Gives those that are in shared memory."""
+    shared: dict[str, SharedInput] = {}
     for entry in entries:
         name = _name_of(entry, "input")
         try:
-            if name in inputs:
+            if name in inputs or name in shared:
                 raise ServeError("it is given twice")
             datatype, shape, data = entry.get("datatype"), entry.get("shape"), entry.get("data")
             if type(datatype) is not str or type(shape) is not list:
                 datatype, shape = member(entry, "datatype", str), member(entry, "shape", list)
             dtype = dtype_of(datatype)
-            size = _binary_size(entry) if "parameters" in entry else None
-            if size is None:
+            size, place = _whereabouts(entry) if "parameters" in entry else (None, None)
+            if place:
+                shared[name] = SharedInput(place, dtype, shape)
+            elif size is None:
                 if type(data) is not list or not _TYPES_AS_IS.get(dtype.kind, _NUMBERS).issuperset(map(type, data)):
-                    data = _flat_values(member(entry, "data", list), dtype)
+                    data = flat_values(member(entry, "data", list), dtype)
                 inputs[name] = from_values(data, dtype, shape)
             elif size > len(body) - position:
                 raise ServeError(f"its binary_data_size is {size}, but only {len(body) - position} bytes are left")
@@ -153,6 +147,7 @@ def _read_inputs(entries: list[Any], body: bytes, position: int, inputs: dict[st
             raise ServeError(f"input {brief(name)}: {error}", error.status) from None
     if position != len(body):
         raise ServeError(f"the body ends with {len(body) - position} bytes that belong to no input")
+    return shared
 
 
 def _name_of(entry: object, role: str) -> str:
@@ -161,17 +156,17 @@ def _name_of(entry: object, role: str) -> str:
     return name
 
 
-def _binary_size(entry: dict[str, Any]) -> int | None:
+def _whereabouts(entry: dict[str, Any]) -> tuple[int | None, Place | None]:
+    """An input's size among the binary data, or its place in shared memory."""
     parameters = member(entry, "parameters", dict, {})
-    refuse_shared_memory(parameters)
-    if "binary_data_size" not in parameters:
-        return None
-    if entry.get("data"):
-        raise ServeError("it has both 'data' and a binary_data_size")
-    return as_count("binary_data_size", parameters["binary_data_size"])
+    size = as_count("binary_data_size", parameters["binary_data_size"]) if "binary_data_size" in parameters else None
+    place = place_in(parameters)
+    if bool(entry.get("data")) + (size is not None) + (place is not None) > 1:
+        raise ServeError("it has more than one of 'data', a binary_data_size and shared memory")
+    return size, place
 
 
-def _flat_values(values: list[Any], dtype: DType) -> list[Any]:
+def flat_values(values: list[Any], dtype: DType) -> list[Any]:
     allowed = _VALUE_TYPES.get(dtype.kind, _NUMBERS)
     types, depth = set(map(type, values)), 1
     while list in types and len(types) == 1:
@@ -200,8 +195,6 @@ def _read_outputs(entries: list[Any], wishes: Wishes) -> tuple[str, ...]:
     for entry in entries:
         name = _name_of(entry, "output")
         parameters = member(entry, "parameters", dict, {})
-        refuse_shared_memory(parameters)
         wishes.binary_by_output[name] = as_flag("binary_data", parameters.get("binary_data", wishes.binary))
-        if count := as_count("classification", parameters.get("classification", 0)):
-            wishes.classes[name] = count
+        wishes.note_output(name, parameters)
     return tuple(wishes.binary_by_output)

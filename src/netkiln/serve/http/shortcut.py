@@ -11,7 +11,7 @@ import httptools
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE
 
 from netkiln.serve.http.app import App
-from netkiln.serve.http.calls import JSON, Reply
+from netkiln.serve.http.calls import JSON, Headers, Reply
 from netkiln.serve.http.compression import preferred_encoding
 from netkiln.serve.http.inference import Inference
 from netkiln.serve.messages import ServeError
@@ -24,6 +24,7 @@ _NOT_PLAIN = frozenset([b"content-encoding", b"transfer-encoding", b"expect", b"
 class PlainHead:
     text: bytes  # with the blank line
     headers: dict[bytes, bytes]
+    fields: Headers  # as they were spelled
     body_length: int
     accept_encoding: bytes  # empty, unless the reply is to be compressed
     inference: Inference
@@ -33,12 +34,14 @@ class _Fields:
     def __init__(self) -> None:
         self.url = b""
         self.headers: dict[bytes, bytes] = {}
+        self.spelled: list[tuple[bytes, bytes]] = []
 
     def on_url(self, url: bytes) -> None:
         self.url += url
 
     def on_header(self, name: bytes, value: bytes) -> None:
         self.headers[name.lower()] = value.rstrip(b" \t")
+        self.spelled.append((name, value.rstrip(b" \t")))
 
 
 def plain_head(app: App, data: bytes) -> PlainHead | None:
@@ -60,7 +63,9 @@ def plain_head(app: App, data: bytes) -> PlainHead | None:
         and 0 < length <= MAX_PLAIN_BYTES
         and _NOT_PLAIN.isdisjoint(headers)
     ):
-        return PlainHead(text, headers, length, accepted if preferred_encoding(accepted) else b"", handler)
+        return PlainHead(
+            text, headers, fields.spelled, length, accepted if preferred_encoding(accepted) else b"", handler
+        )
     return None
 
 

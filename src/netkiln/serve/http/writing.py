@@ -8,10 +8,10 @@ import numpy as np
 import orjson
 
 from netkiln.base.dtypes import Array
-from netkiln.serve.http.reading import Wishes
 from netkiln.serve.memory import require_memory, size_of
 from netkiln.serve.messages import Request, Response, ServeError, datatype_of
 from netkiln.serve.protocol.tensors import to_bytes
+from netkiln.serve.protocol.wishes import Wishes
 
 _FEW_VALUES = 64  # up to here, a list is quicker to make than an array for orjson
 _AT_ONCE_BYTES = 2**18  # of outputs. More are written in pieces, since orjson crashes if it runs out of memory
@@ -28,13 +28,15 @@ def write_response(request: Request, response: Response, wishes: Wishes) -> tupl
     json_bytes = 0
     for name, array in response.outputs.items():
         output: dict[str, Any] = {"name": name, "datatype": datatype_of(array.dtype), "shape": array.shape}
-        if wishes.binary_by_output.get(name, wishes.binary):
+        if name in wishes.shared_outputs:
+            pass  # its data is there already
+        elif wishes.binary_by_output.get(name, wishes.binary):
             require_memory(_COPIES * size_of(array) + sum(map(len, tails)))
             tails.append(to_bytes(array))
             output["parameters"] = {"binary_data_size": len(tails[-1])}
         else:
             json_bytes += size_of(array)
-            output["data"] = _values(name, array) if json_bytes <= _AT_ONCE_BYTES else array
+            output["data"] = json_values(name, array) if json_bytes <= _AT_ONCE_BYTES else array
         outputs.append(output)
     document: dict[str, Any] = {"model_name": request.model, "model_version": request.version}
     if request.id:
@@ -43,7 +45,7 @@ def write_response(request: Request, response: Response, wishes: Wishes) -> tupl
         document["parameters"] = response.parameters
     if json_bytes <= _AT_ONCE_BYTES:
         document["outputs"] = outputs
-        text = _dumps(document)
+        text = dumps(document)
         return (b"".join([text, *tails]), len(text)) if tails else (text, None)
     pieces, length, tail_bytes = [], 0, sum(map(len, tails))
     for piece in _document_in_pieces(document, outputs, response.outputs):
@@ -56,10 +58,10 @@ def write_response(request: Request, response: Response, wishes: Wishes) -> tupl
 def _document_in_pieces(
     head: dict[str, Any], outputs: list[dict[str, Any]], arrays: dict[str, Array]
 ) -> Iterator[bytes]:
-    yield _dumps(head)[:-1] + b',"outputs":['
+    yield dumps(head)[:-1] + b',"outputs":['
     for number, output in enumerate(outputs):
         has_data = output.pop("data", None) is not None
-        yield (b"," if number else b"") + _dumps(output)[:-1]
+        yield (b"," if number else b"") + dumps(output)[:-1]
         if has_data:
             yield b',"data":['
             yield from _values_in_pieces(output["name"], arrays[output["name"]])
@@ -71,7 +73,7 @@ def _document_in_pieces(
 def _values_in_pieces(name: str, array: Array) -> Iterator[bytes]:
     def text_of(values: Array) -> bytes:
         require_memory(_PIECE_GROWTH * size_of(values))
-        return _dumps(_values(name, values))[1:-1]
+        return dumps(json_values(name, values))[1:-1]
 
     flat, step = array.ravel(), array.size // _SAMPLE_VALUES + 1
     if not flat.dtype.hasobject:  # a sample lets what is hopeless fail before it has filled the memory
@@ -80,14 +82,14 @@ def _values_in_pieces(name: str, array: Array) -> Iterator[bytes]:
         yield (b"," if start else b"") + text_of(flat[start : start + _PIECE_VALUES])
 
 
-def _dumps(document: object) -> bytes:
+def dumps(document: object) -> bytes:
     text = orjson.dumps(document, option=orjson.OPT_SERIALIZE_NUMPY)
     if b"null" in text:  # how orjson writes NaN and the infinities
         return json.dumps(document, separators=(",", ":"), default=np.ndarray.tolist).encode()
     return text
 
 
-def _values(name: str, array: Array) -> object:
+def json_values(name: str, array: Array) -> Any:
     flat = array if array.ndim == 1 else array.ravel()
     if flat.dtype.hasobject:
         try:

@@ -19,11 +19,14 @@ EXTENSIONS = [
     "binary_tensor_data",
     "parameters",
     "statistics",
+    "trace",
+    "logging",
 ]
 
 
-def server_metadata() -> dict[str, Any]:
-    return {"name": "netkiln", "version": package_version("netkiln"), "extensions": EXTENSIONS}
+def server_metadata(has_shared_memory: bool) -> dict[str, Any]:
+    extensions = [*EXTENSIONS, "system_shared_memory"] if has_shared_memory else EXTENSIONS
+    return {"name": "netkiln", "version": package_version("netkiln"), "extensions": extensions}
 
 
 def model_metadata(catalog: Catalog, name: str, version: str) -> dict[str, Any]:
@@ -54,8 +57,8 @@ def model_statistics(catalog: Catalog, name: str, version: str) -> dict[str, Any
                     "fail": asdict(figures.fail),
                     "queue": asdict(figures.queue),
                     **_computing(figures.compute),
-                    "cache_hit": asdict(Duration()),
-                    "cache_miss": asdict(Duration()),
+                    "cache_hit": asdict(figures.cache_hit),
+                    "cache_miss": asdict(figures.cache_miss),
                 },
                 "response_stats": {},
                 "batch_stats": [

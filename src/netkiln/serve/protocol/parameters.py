@@ -7,7 +7,7 @@ from netkiln.serve.messages import Request, ServeError, Status
 from netkiln.serve.protocol.tensors import brief
 
 _FOR_TRANSPORTS = {"binary_data_output", "triton_enable_empty_final_response"}
-NO_SHARED_MEMORY = "this server has no shared-memory extension; send tensors in the request, as binary data"
+RESERVED = {"sequence_id", "sequence_start", "sequence_end", "priority", "timeout", *_FOR_TRANSPORTS}
 
 
 def set_parameters(request: Request, parameters: Mapping[str, Any]) -> None:
@@ -42,13 +42,10 @@ def as_count(name: str, value: object) -> int:
     return value
 
 
-def no_shared_memory(asked: object) -> NoReturn:
-    raise ServeError(NO_SHARED_MEMORY, Status.UNSUPPORTED)
-
-
-def refuse_shared_memory(parameters: Mapping[str, Any]) -> None:
-    if "shared_memory_region" in parameters:
-        no_shared_memory(parameters)
+def no_cuda_memory(asked: object) -> NoReturn:
+    raise ServeError(
+        "this server has no GPU, and so no CUDA shared memory; use system shared memory", Status.UNSUPPORTED
+    )
 
 
 def load_arguments(parameters: Mapping[str, Any]) -> tuple[str | None, dict[str, bytes] | None]:

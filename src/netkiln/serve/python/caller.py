@@ -15,6 +15,7 @@ from netkiln.serve.messages import ASIDE
 from netkiln.serve.python import wire
 from netkiln.serve.python.channel import Channel
 from netkiln.serve.python.direct.calling import Shortcuts
+from netkiln.serve.python.flags import Flags
 
 # Set for coroutines that run side by side, each on behalf of its own batch.
 task_callers: ContextVar[tuple[str, ...]] = ContextVar("task_callers")
@@ -29,9 +30,9 @@ class Caller:
         model: str,
         label: str,
         folder: Path,
-        is_verbose: bool,
+        flags: Flags,
     ) -> None:
-        self.model, self.label, self.folder, self.is_verbose = model, label, folder, is_verbose
+        self.model, self.label, self.folder, self.flags = model, label, folder, flags
         self.callers: tuple[str, ...] = (label,)  # who waits for the batch that is running
         self.executing_threads: set[int | None] = set()  # of a decoupled model, whose others call aside
         self._channel, self.shortcuts = channel, Shortcuts(door, self._ask_for_socket)

@@ -8,8 +8,8 @@ from netkiln.base import system
 MAX_OPEN_REQUESTS = 1 << 20  # only the pages that are touched take memory
 MAX_DIRECT_BATCH_SIZE = 1023
 
-# Places in `Flags.numbers`. Each has one writer: the server for the first, the process for the rest.
-IS_RETIRED, BATCHES_STARTED, DIRECT_STARTED, DIRECT_FINISHED, LAST_DIRECT_MS = range(5)
+# Places in `Flags.numbers`. Each has one writer: the server for the first two, the process for the rest.
+IS_RETIRED, LOG_LEVELS, BATCHES_STARTED, DIRECT_STARTED, DIRECT_FINISHED, LAST_DIRECT_MS = range(6)
 _TALLIES = 8
 _NUMBER_BYTES = 8 * (_TALLIES + 4 * (MAX_DIRECT_BATCH_SIZE + 1))
 _SIZE = _NUMBER_BYTES + MAX_OPEN_REQUESTS

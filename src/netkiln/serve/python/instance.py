@@ -72,7 +72,7 @@ class PythonInstance:
         self._process = ModelProcess(setup.name, self._host, self._receive, self._on_end)
         self._batches_finished = 0
         self.label = f"{setup.name}/{next(_PROCESS_NUMBERS)}"
-        model = setup.name, self.label, str(setup.file.absolute()), self._source, log.isEnabledFor(logging.DEBUG)
+        model = setup.name, self.label, str(setup.file.absolute()), self._source
         completed: str | None = await self._process.ask(wire.IMPORT, *model, config_to_complete)
         return completed
 
@@ -133,7 +133,7 @@ class PythonInstance:
             self._process.flags.cancelled[key] = request.is_cancelled
             request.on_cancel = partial(self._cancel, key)
             flags = request.sequence_start * wire.SEQUENCE_START + request.sequence_end * wire.SEQUENCE_END
-            details = request.parameters, request.sequence_id, flags, request.timeout_microseconds
+            details = request.parameters, request.sequence_id, flags, request.timeout_microseconds, request.trace
             packed.append((key, request.callers, request.id, inputs, request.outputs, *details))
         if batch and batch[0].callers and len(self._batches) == 1:  # another model's process stands still meanwhile
             self._process.work.send_now((wire.EXECUTE, packed))

@@ -56,6 +56,9 @@ class ModelProcess:
                 pass_fds=descriptors,
                 start_new_session=True,
             )
+        self._log_settings = host.log_settings
+        self._log_settings.watchers.append(self._pass_log_levels)
+        self._pass_log_levels()
         self.work = Link(work, self._receive, self._on_hangup)
         self.reception = Reception(self.work, callees_door, self.flags)
         self.switchboard = Switchboard(host, calls, callers_door, self.reception)
@@ -65,6 +68,9 @@ class ModelProcess:
     @property
     def has_ended(self) -> bool:
         return self._ended.is_set()
+
+    def _pass_log_levels(self) -> None:
+        self.flags.numbers[flags.LOG_LEVELS] = self._log_settings.shown
 
     async def ask(self, *message: Any) -> Any:
         """Has the process take one step of loading, and returns the result."""
@@ -136,5 +142,6 @@ class ModelProcess:
         cause = f"exited with status {status}" if status >= 0 else f"died of signal {-status}"
         self._ending = f"its process {cause}"
         self._ended.set()
+        self._log_settings.watchers.remove(self._pass_log_levels)
         self._receive((wire.FAILED, self._ending))
         self._on_end(self._ending)

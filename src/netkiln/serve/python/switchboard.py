@@ -63,16 +63,17 @@ class Switchboard:
             self._refuse(key, error)
 
     def _infer(self, key: int, arguments: wire.Message) -> None:
-        model, version, is_stream, callers, name, inputs, outputs, parameters, sequence, flags, timeout = arguments
+        model, version, is_stream, callers, name, inputs, outputs, parameters, *details = arguments
+        sequence, flags, timeout, trace = details
         if not is_stream and self._host.catalog.find(model, version).is_decoupled:
             raise ServeError(f"model '{model}' is decoupled: call it with decoupled=True")
         request = Request(model, version, name, wire.unpack_arrays(inputs), outputs, parameters, sequence)
-        request.callers, request.timeout_microseconds = callers, timeout
+        request.callers, request.timeout_microseconds, request.trace = callers, timeout, trace
         if flags:
             request.sequence_start = bool(flags & wire.SEQUENCE_START)
             request.sequence_end = bool(flags & wire.SEQUENCE_END)
         self._open[key] = request
-        self._host.submit(request, partial(self._respond, key))
+        self._host.submit(request, partial(self._respond, key), is_stream)
 
     def _connect(self, key: int, name: str, version: str) -> None:
         model = self._host.catalog.find(name, version)

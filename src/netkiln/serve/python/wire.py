@@ -19,7 +19,7 @@ PackedError: TypeAlias = tuple[str, int]  # message and status
 Reply: TypeAlias = tuple[int, PackedArrays | None, PackedError | None, Parameters | None, bool]
 
 # On the work socket, a message starts with its kind. To the model:
-IMPORT = "import"  # name, label, file, source, verbosity, configuration to complete. Answered by READY or FAILED
+IMPORT = "import"  # name, label, file, source, configuration to complete. Answered by READY or FAILED
 INITIALIZE = "initialize"  # arguments, whether it is decoupled. Answered likewise, with whether it has `is_ready`
 EXECUTE = "execute"  # requests
 PEER = "peer"  # the pickled signature. A socket for direct calls is at the door
@@ -96,7 +96,9 @@ def as_bytes(element: object) -> bytes:
 
 def pack_array(array: Array) -> PackedArray:
     if array.dtype.kind in "OSU":
-        elements = [as_bytes(element) for element in array.ravel().tolist()]
+        elements = array.ravel().tolist()
+        if set(map(type, elements)) != {bytes}:
+            elements = [as_bytes(element) for element in elements]
         require_memory(_COPIES * (array.nbytes + sum(map(len, elements))))
         return "BYTES", array.shape, elements
     require_memory(_COPIES * array.nbytes)

@@ -58,10 +58,8 @@ def complete_config(model_class: Any, config: str | None) -> str | None:
 def run(work: Channel, calls: Channel, callees_door: socket.socket, callers_door: socket.socket, flags: Flags) -> None:
     peers = Peers(work, callees_door, flags)
     try:
-        _, name, label, file, source, is_verbose, config = work.receive()[0]
-        caller.current = caller.Caller(
-            calls, callers_door, peers.dismiss_all, name, label, Path(file).parent, is_verbose
-        )
+        _, name, label, file, source, config = work.receive()[0]
+        caller.current = caller.Caller(calls, callers_door, peers.dismiss_all, name, label, Path(file).parent, flags)
         model_class = import_model(Path(file), source)
         work.send((wire.READY, complete_config(model_class, config)))
 

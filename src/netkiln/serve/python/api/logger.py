@@ -6,6 +6,7 @@ from functools import partial
 
 from netkiln.serve.python import caller
 from netkiln.serve.python.api.arguments import as_str
+from netkiln.serve.python.flags import LOG_LEVELS
 
 
 class Logger:
@@ -16,7 +17,7 @@ class Logger:
 
     @staticmethod
     def log(message: str | bytes, level: LogLevel = LogLevel.INFO) -> None:
-        if level is not Logger.VERBOSE or (caller.current and caller.current.is_verbose):
+        if caller.current.flags.numbers[LOG_LEVELS] >> level & 1 if caller.current else level is not Logger.VERBOSE:
             model = f"[{caller.current.model}] " if caller.current else ""
             sys.stderr.write(f"{model}{level.name.lower()}: {as_str(message)}\n")
 

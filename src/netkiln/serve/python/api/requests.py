@@ -31,11 +31,15 @@ class PreferredMemory:
     preferred_device_id: int = 0
 
 
+@dataclass
 class InferenceTrace:
-    """Accepted and ignored: the server does not trace."""
+    """A call that is given a request's trace becomes part of it."""
 
-    def get_context(self) -> None:
-        return None
+    traceparent: str = ""
+
+    def get_context(self) -> str | None:
+        """For OpenTelemetry's propagator, as JSON. None if the request is not traced."""
+        return f'{{"traceparent":"{self.traceparent}"}}' if self.traceparent else None
 
 
 class ResponseIterator:
@@ -96,12 +100,14 @@ class InferenceRequest:
         self._model = as_str(model_name)
         self._version = as_str(model_version) if isinstance(model_version, str | bytes) else as_int(model_version)
         self._parameters = checked(parameters) if parameters else {}
+        self._trace = trace.traceparent if trace else ""
 
     @staticmethod
     def unpack(packed: wire.Message, model: str, outlet: Outlet) -> InferenceRequest:
         """A request from the server."""
         self = object.__new__(InferenceRequest)
-        self._id, inputs, self._outputs, self._parameters, self._correlation_id, self._flags, self._timeout = packed[2:]
+        self._id, inputs, self._outputs, self._parameters = packed[2:6]
+        self._correlation_id, self._flags, self._timeout, self._trace = packed[6:]
         self._inputs, self._model, self._version, self._outlet = unpack_tensors(inputs), model, -1, outlet
         return self
 
@@ -130,7 +136,7 @@ class InferenceRequest:
         return as_text(self._parameters)
 
     def trace(self) -> InferenceTrace:
-        return InferenceTrace()
+        return InferenceTrace(self._trace)
 
     def is_cancelled(self) -> bool:
         return self._outlet is not None and self._outlet.is_cancelled()
@@ -149,7 +155,7 @@ class InferenceRequest:
         target, content = self._pack(caller, is_awaited=False)
         if decoupled:
             return ResponseIterator(caller, self._start(caller, target, content, is_stream=True))
-        is_plain = not (self._correlation_id or self._flags or self._timeout)
+        is_plain = not (self._correlation_id or self._flags or self._timeout or self._trace)
         reply = caller.shortcuts.call(target, content) if is_plain else None
         return InferenceResponse.unpack(reply or caller.wait(self._start(caller, target, content, is_stream=False)))
 
@@ -169,9 +175,8 @@ class InferenceRequest:
         return target, (callers, self._id, pack_tensors(self._inputs), self._outputs, self._parameters)
 
     def _start(self, caller: Caller, target: tuple[str, str], content: wire.Message, is_stream: bool) -> int:
-        return caller.start(
-            wire.INFER, (*target, is_stream, *content, self._correlation_id, self._flags, self._timeout)
-        )
+        details = self._correlation_id, self._flags, self._timeout, self._trace
+        return caller.start(wire.INFER, (*target, is_stream, *content, *details))
 
 
 def get_input_tensor_by_name(inference_request: InferenceRequest, name: str) -> Tensor | None:

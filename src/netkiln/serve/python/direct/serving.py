@@ -62,7 +62,7 @@ class Peer:
             self._admitted, self._asked_outputs, self._request_layout = request, outputs, _layout(inputs)
         self.is_owed_reply, self._started_ns = True, time.time_ns()
         self._numbers[flags.DIRECT_STARTED] += 1
-        return 0, callers, request_id, inputs, self._admitted.outputs, parameters, 0, 0, 0
+        return 0, callers, request_id, inputs, self._admitted.outputs, parameters, 0, 0, 0, ""
 
     def reply(self, replies: list[wire.Reply], batch_ns: int | None = None) -> None:
         for _, outputs, error, parameters, _ in replies:
