@@ -8,7 +8,7 @@ import sys
 import tempfile
 import time
 import urllib.request
-from collections.abc import Iterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -85,6 +85,18 @@ class Client:
         head = await self._reader.readuntil(b"\r\n\r\n")
         length = int(re.search(rb"(?i)\ncontent-length: *(\d+)", head)[1])
         return int(head.split()[1]), await self._reader.readexactly(length)
+
+    async def events(self, path: str, body: bytes) -> AsyncIterator[tuple[int, bytes]]:
+        """The status and the data of each server-sent event, or of a refusal."""
+        self.send(path, body)
+        head = await self._reader.readuntil(b"\r\n\r\n")
+        if length := re.search(rb"(?i)\ncontent-length: *(\d+)", head):
+            yield int(head.split()[1]), await self._reader.readexactly(int(length[1]))
+            return
+        while size := int(await self._reader.readline(), 16):
+            for event in (await self._reader.readexactly(size + 2)).split(b"\n\n")[:-1]:
+                yield 200, event.removeprefix(b"data: ")
+        await self._reader.readline()
 
     def close(self) -> None:
         self._writer.close()

@@ -2,7 +2,7 @@
 
 from llvmlite import ir
 
-from netkiln.base.dtypes import DType
+from netkiln.base.dtypes import FLOAT32, DType
 from netkiln.lang.expr import Expr, llvm_type
 
 
@@ -18,6 +18,12 @@ def reinterpret(x: Expr, dtype: DType) -> Expr:
     """The same bytes, as they would lie in memory, in lanes of another width."""
     lanes = x.lanes * x.dtype.itemsize // dtype.itemsize
     return Expr(x.k, x.builder.bitcast(x.value, llvm_type(dtype, lanes)), dtype, lanes)
+
+
+def in_order(sums: Expr) -> Expr:
+    """The same vector, but LLVM may not regroup the additions around it. With integers it would, and then spill."""
+    floats = reinterpret(sums, FLOAT32)
+    return reinterpret(instruction(f"arithmetic.fence.v{floats.lanes}f32", FLOAT32, floats), sums.dtype)
 
 
 class _BFloat(ir.Type):  # type: ignore[misc]

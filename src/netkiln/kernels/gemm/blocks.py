@@ -6,7 +6,6 @@ a word's low nibbles are its even depths and its high nibbles the odd ones, and 
 """
 
 import operator
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import reduce
 from typing import ClassVar, NamedTuple
@@ -149,6 +148,8 @@ class IntegerBlocks(BlockMicrokernel):
     """
 
     sums_dtype: ClassVar[DType] = INT32  # within a run
+    # In a trip of the loop over a run. Given a whole run, LLVM takes the rows one by one, and keeps all its weights.
+    words_at_once: ClassVar[int] = 8
 
     @property
     def left_step(self) -> int:
@@ -198,21 +199,24 @@ class IntegerBlocks(BlockMicrokernel):
             for start in starts
         ]
         starts_corrected = self.sums_dtype == INT32  # which spares an addition
-        sums = [[each if starts_corrected else zero] * block.vectors for each in corrections]
-        for number, levels in enumerate(self._planes(block, run)):
-            for start, row_sums in zip(starts, sums, strict=True):
-                x = reinterpret(start.to(INT32)[number].splat(lanes), INT8)
-                row_sums[:] = [self.dot(each, plane, x) for each, plane in zip(row_sums, levels, strict=True)]
+        sums = [[k.variable(each if starts_corrected else zero) for _ in range(block.vectors)] for each in corrections]
+        words = self.format.run * self.format.bits // (8 * WORD)
+        at_once = words if len(starts) == 1 else min(self.words_at_once, words)
+        with k.loop(words, step=at_once) as first:
+            for word in (first + each for each in range(at_once)):
+                self._add_word(sums, starts, word, block.words(run * words + word))
         if starts_corrected:
-            return sums
-        return [[self.total(each) + more for each in row] for row, more in zip(sums, corrections, strict=True)]
+            return [[each.value for each in row] for row in sums]
+        return [[self.total(each.value) + more for each in row] for row, more in zip(sums, corrections, strict=True)]
 
-    def _planes(self, block: "_Block", run: Expr) -> Iterator[list[Expr]]:
-        bits, count = self.format.bits, self.format.run * self.format.bits // (8 * WORD)
-        for word in range(count):
-            words = block.words(run * count + word)
-            for shift in range(0, 8, bits):
-                yield [(each >> shift) & (2**bits - 1) for each in words]
+    def _add_word(self, sums: list[list[Variable]], starts: list[Pointer], word: Expr, packed: list[Expr]) -> None:
+        bits, planes = self.format.bits, self.format.planes
+        for plane in range(planes):
+            levels = [(each >> plane * bits) & (2**bits - 1) for each in packed]
+            for start, row_sums in zip(starts, sums, strict=True):
+                x = reinterpret(start.to(INT32)[word * planes + plane].splat(word.k.target.lanes()), INT8)
+                for each, own in zip(row_sums, levels, strict=True):
+                    each.value = self.dot(each.value, own, x)
 
 
 class _Block:

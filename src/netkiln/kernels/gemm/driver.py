@@ -173,11 +173,13 @@ class _Unit:
         if self.turn is None:
             return 0, following, k.constant(0), k.constant(0)
         tiles = product.tiles_per_block
-        likely_tiles = 1 if rows <= tile.rows // 2 else 3
+        likely_tiles = 1 if rows <= tile.rows // 2 or product.streams_weights else 3
         streams = tile.prefetch_streams(k.target, tiles if isinstance(tiles, int) else likely_tiles)
         step = k.size(tile.prefetch_step(k.target, tiles, streams))
         own = self.turn * self.panels + number - self.first_panel
         apart = self.panels * k.size(product.depth * tile.step_bytes // streams)
+        if product.streams_weights:  # the CPU's own prefetcher joins in only where the lines come in order
+            step, apart = step * streams, step
         return streams, following + own * step * k.size(product.depth // tile.microkernel.unroll), step, apart
 
     def _row_counts(self) -> list[int]:

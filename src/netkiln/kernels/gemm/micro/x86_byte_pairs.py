@@ -10,8 +10,8 @@ from netkiln.base.dtypes import INT8, INT16, UINT8, Array
 from netkiln.kernels.gemm.blocks import IntegerBlocks
 from netkiln.kernels.gemm.micro.x86_short_pairs import sum_of_pairs
 from netkiln.kernels.gemm.microkernel import Cpu, Microkernel
-from netkiln.lang import Expr, select
-from netkiln.lang.instructions import instruction
+from netkiln.lang import Expr, Target, select
+from netkiln.lang.instructions import in_order, instruction
 from netkiln.ops.quantization import largest_short_sums
 
 _BY_LANES = {4: "x86.ssse3.pmadd.ub.sw.128", 8: "x86.avx2.pmadd.ub.sw", 16: "x86.avx512.pmaddubs.w.512"}
@@ -52,33 +52,41 @@ class TwoStepBytePairs(BytePairs):
         return has_whole_pairs and super().is_exact_for(weights)
 
 
-class NibbleBlocks(IntegerBlocks):
+class _Blocks(IntegerBlocks):
+    instruction, cpus = BytePairs.instruction, BytePairs.cpus
+
+    def most_rows(self, target: Target, vectors: int) -> int:
+        """The float sums are touched only once a run, so they may live in memory."""
+        return max(target.registers // 2 // vectors, 2)
+
+
+class NibbleBlocks(_Blocks):
     """A whole run fits the 16-bit sums: 16 * 15 * 127 = 30,480."""
 
-    instruction, cpus, cost = BytePairs.instruction, BytePairs.cpus, 0.4
+    cost = 0.4
     bits = (2, 4)
     sums_dtype = INT16
-    spare_registers = 0
+    words_at_once = 1
 
     def dot(self, sums: Expr, levels: Expr, x: Expr) -> Expr:
-        return sums + instruction(_BY_LANES[x.lanes // 4], INT16, levels, x)
+        return in_order(sums + instruction(_BY_LANES[x.lanes // 4], INT16, levels, x))
 
     def total(self, sums: Expr) -> Expr:
         return _widened(sums)
 
 
-class ByteBlocks(IntegerBlocks):
+class ByteBlocks(_Blocks):
     """The activations take the weights' signs, as in ggml, so that a pair stays within 2 * 128 * 127."""
 
-    instruction, cpus, cost = BytePairs.instruction, BytePairs.cpus, 0.75
+    cost = 0.75
     bits = (8,)
     signs_bytes = True
-    spare_registers = 0
+    words_at_once = 2
 
     def dot(self, sums: Expr, levels: Expr, x: Expr) -> Expr:
         weights, sign = levels.bits_as(INT8), _SIGN_BY_LANES.get(sums.lanes)
         signed = instruction(sign, INT8, x, weights) if sign else select(weights < 0, -x, x)
-        return sums + _widened(instruction(_BY_LANES[sums.lanes], INT16, abs(weights), signed))
+        return in_order(sums + _widened(instruction(_BY_LANES[sums.lanes], INT16, abs(weights), signed)))
 
 
 VARIANTS = [TwoStepBytePairs(UINT8, INT8), BytePairs(UINT8, INT8), NibbleBlocks(INT8, UINT8), ByteBlocks(INT8, UINT8)]
