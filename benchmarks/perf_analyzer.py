@@ -42,14 +42,14 @@ def install() -> Path:
     return CACHE / "perf_analyzer"
 
 
-def measure(model: str, protocol: str, port: int, connections: int, seconds: float) -> tuple[float, float]:
+def measure(model: str, protocol: str, port: int, connections: int, seconds: float, *flags: str) -> tuple[float, float]:
     """Requests a second, and the 99th percentile of latency in milliseconds."""
     with tempfile.TemporaryDirectory() as scratch:
         report = Path(scratch, "report.csv")
         # It takes three windows, each 1.2 times as long as asked. Any spread between them is accepted.
         timing = ["--measurement-interval", round(seconds * 1000 / 3.6), "--stability-percentage", 999]
         target = ["-m", model, "-i", protocol, "-u", f"127.0.0.1:{port}", "--concurrency-range", connections]
-        command = [install(), *map(str, [*target, *timing]), "--input-data", "zero", "-f", report]
+        command = [install(), *map(str, [*target, *timing]), "--input-data", "zero", "-f", report, *flags]
         environment = {**os.environ, "LD_LIBRARY_PATH": str(CACHE)}
         result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=60 + 5 * seconds)
         if result.returncode or not report.exists():

@@ -1,6 +1,7 @@
 """Starts and stops the servers under test, and has a client light enough to load them from Python."""
 
 import asyncio
+import os
 import re
 import socket
 import subprocess
@@ -49,7 +50,8 @@ def running(command: Sequence[str], repository: Path) -> Iterator[Server]:
 
 
 def _three_free_ports() -> int:
-    for first in range(21000, 30000, 3):  # below those that the system gives to clients
+    start = 21000 + os.getpid() % 2000 * 3  # so that two processes at once choose different ones
+    for first in range(start, 30000, 3):  # below those that the system gives to clients
         with suppress(OSError), ExitStack() as sockets:
             for port in range(first, first + 3):
                 sockets.enter_context(socket.socket()).bind(("127.0.0.1", port))

@@ -24,7 +24,7 @@ _random = random.Random(0)
 
 
 def message(words: int) -> dict[str, str]:
-    """About a token for each word, and unlike any earlier one, so that no prefix of it is cached."""
+    """About a token for each word, and unlike any earlier one, so that it is not cached."""
     return {"role": "user", "content": " ".join(_random.choices(_WORDS, k=words)) + "\nWrite a long story about these."}
 
 

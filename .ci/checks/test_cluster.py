@@ -1,4 +1,4 @@
-"""The BLS example on two Ray nodes, deployed with Ray's own command and the manual's configuration."""
+"""The BLS example and a language model on two Ray nodes, deployed as the manual says."""
 
 import http.client
 import json
@@ -11,22 +11,25 @@ import time
 from contextlib import closing, suppress
 from pathlib import Path
 
+import openai
 import psutil
 import yaml
 
+import netkiln.text
 from scripts.ray_cluster import local_cluster
+from tests.checkpoints import save_random, save_tokenizer
 from tests.serve.transports.servers import json_request, wait_until
 
 ROOT = Path(__file__).parents[2]
 CLIENT = Path(os.environ["NETKILN_REFERENCE"], "acceptance/bls_client.py")
 
 
-def deploy(variables, file):
+def deploy(variables, file, texts):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     config = yaml.safe_load(re.search(r"```yaml\n(.*?)```", (ROOT / "docs/cluster.md").read_text(), re.DOTALL)[1])
     config |= {"proxy_location": "HeadOnly", "http_options": {"host": "127.0.0.1", "port": port}}
-    config["applications"][0]["args"]["model_repository"] = str(ROOT / "examples/bls/models")
+    config["applications"][0]["args"]["model_repository"] = [str(ROOT / "examples/bls/models"), str(texts)]
     file.write_text(yaml.safe_dump(config))
     command = [Path(sys.executable).with_name("serve"), "run", "--non-blocking", file]
     subprocess.run(command, env=variables, check=True, timeout=180)
@@ -83,12 +86,22 @@ def assert_the_client_passes(address):
 
 
 def test_the_bls_client_passes_before_and_after_each_replica_is_killed(tmp_path):
+    save_random(tmp_path / "chat", "llama", num_hidden_layers=1)
+    save_tokenizer(tmp_path / "chat")
+    (tmp_path / "texts/chat/1").mkdir(parents=True)
+    chat = netkiln.text.load(tmp_path / "chat")
+    chat.save(tmp_path / "texts/chat/1/model.kiln")
     with local_cluster(nodes=2) as (pid, variables):
-        cluster, address = psutil.Process(pid), deploy(variables, tmp_path / "serve.yaml")
+        cluster, address = psutil.Process(pid), deploy(variables, tmp_path / "serve.yaml", tmp_path / "texts")
         replicas = wait_for_replicas(cluster)
         assert replicas[0].ppid() != replicas[1].ppid()  # each node has one
         wait_until(lambda: call(address, "GET", "/v2/health/ready")[0] == 200)
         assert_the_client_passes(address)
+        with openai.OpenAI(base_url=f"http://{address}/v1", api_key="none") as client:
+            asked = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 30}
+            chunks = client.chat.completions.create(model="chat", stream=True, **asked)
+            text = "".join(each.choices[0].delta.content or "" for each in chunks)
+        assert text == chat.generate(asked["messages"], max_tokens=30)
         assert addresses_in_use(cluster) == {"127.0.0.1"}
 
         sequence = json_request([0] * 16, name="INPUT0", parameters={"sequence_id": 1, "sequence_start": True})

@@ -1,7 +1,11 @@
 """Checkpoints from the Hub, against transformers, sentence-transformers and ONNX Runtime."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import onnxruntime
+import openai
+import pydantic
 import pytest
 import torch
 import transformers
@@ -12,6 +16,7 @@ import netkiln as nk
 import netkiln.text
 from netkiln.api.compiling import make_request
 from netkiln.api.sources import graph_of, open_source
+from tests.serve.transports.servers import serving
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXTS = [
@@ -53,10 +58,46 @@ def test_greedy_text_equals_transformers_and_int4_steps_on_other_cpus():
         assert np.linalg.norm(there - here) < 0.05 * np.linalg.norm(here)  # activations are rounded to int8
 
 
-def test_embeddings_equal_sentence_transformers():
+def client_of(server):
+    return openai.OpenAI(base_url=f"http://{server.addresses['HTTP']}/v1", api_key="none")
+
+
+def test_served_text_equals_transformers_among_other_callers(tmp_path):
+    class City(pydantic.BaseModel):
+        name: str = pydantic.Field(max_length=30)
+        is_capital: bool
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL)
+    peer = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
+    questions = ["What is a kiln?", "Name 3 rivers.", "Write a poem about clay.", f"Shorten this: {TEXTS[1] * 9}"]
+    chats, expected = [[{"role": "user", "content": each}] for each in questions], []
+    for chat in chats:
+        prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")["input_ids"]
+        reply = peer.generate(prompt, max_new_tokens=50, do_sample=False)[0, prompt.shape[1] :]
+        expected.append(tokenizer.decode(reply, skip_special_tokens=True))
+    with serving(tmp_path / "log", f"hf://{SMOL}") as server, client_of(server) as client:
+
+        def answer(chat):
+            chunks = client.chat.completions.create(
+                model=SMOL, messages=chat, temperature=0, max_tokens=50, stream=True
+            )
+            return "".join(each.choices[0].delta.content or "" for each in chunks)
+
+        assert answer(chats[0]) == expected[0]
+        with ThreadPoolExecutor(8) as pool:
+            assert list(pool.map(answer, chats * 2)) == expected * 2
+        question = [{"role": "user", "content": "Describe Paris in JSON."}]
+        reply = client.chat.completions.parse(model=SMOL, messages=question, response_format=City)
+        assert reply.choices[0].message.parsed.name == "Paris"
+
+
+def test_embeddings_equal_sentence_transformers(tmp_path):
     name = "intfloat/e5-small-v2"
     expected = SentenceTransformer(name).encode(TEXTS)
     np.testing.assert_allclose(netkiln.text.load(f"hf://{name}").embed(TEXTS), expected, atol=1e-5)
+    with serving(tmp_path / "log", f"hf://{name}") as server, client_of(server) as client:
+        served = client.embeddings.create(model=name, input=TEXTS, extra_body={"truncate": True}).data
+    np.testing.assert_allclose([each.embedding for each in served], expected, atol=1e-5)
 
 
 def test_scores_equal_sentence_transformers():

@@ -16,7 +16,10 @@ EXAMPLE = Path(__file__).parents[2] / "examples/bls/models"
 
 @pytest.fixture(scope="module")
 def server():
-    with running([*NETKILN, "--model-control-mode=explicit", "--load-model=*"], REFERENCE / "triton/models") as started:
+    with running(
+        [*NETKILN, "--model-control-mode=explicit", "--load-model=*", "--allow-client-shm=true"],
+        REFERENCE / "triton/models",
+    ) as started:
         yield started
 
 
@@ -44,3 +47,9 @@ def test_the_bls_client_passes_with_the_example():
 def test_perf_analyzer_completes_a_run(server, model, protocol):
     rate, _ = perf_analyzer.measure(model, protocol, getattr(server, protocol), connections=4, seconds=2)
     assert rate > 0
+
+
+@pytest.mark.parametrize("protocol", ["http", "grpc"])
+def test_perf_analyzer_uses_shared_memory(server, protocol):
+    port = getattr(server, protocol)
+    assert perf_analyzer.measure("addsub_python", protocol, port, 4, 2, "--shared-memory", "system")[0] > 0

@@ -86,7 +86,7 @@ def test_what_is_reused_tells_nothing_of_anothers_next_token(model):
     finish(batcher, first := Job(generation(model, secret, 5)))
     finish(batcher, turn := Job(generation(model, [*first.tokens, 9], 1)))
     assert turn.cached_tokens == 204
-    for known in (64, 70, 71, 127):
+    for known in (64, 70, 71, 79):
         finish(batcher, guess := Job(generation(model, [*secret[:known], 3, 3], 1)))
         assert guess.cached_tokens == 64
 

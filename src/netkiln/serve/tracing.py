@@ -1,12 +1,12 @@
 """Which requests are traced: Triton's `--trace-config` and its trace extension."""
 
+import logging
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
-from netkiln.base.errors import InputError
 from netkiln.base.extras import missing_extra
 from netkiln.serve.messages import Request, ServeError, Status
 from netkiln.serve.protocol.tensors import brief
@@ -14,6 +14,10 @@ from netkiln.serve.protocol.tensors import brief
 if TYPE_CHECKING:
     from netkiln.serve.spans import Spans
 
+log = logging.getLogger("netkiln.serve")
+
+_EXTRA = [f"opentelemetry{part}" for part in ("", ".sdk", ".exporter", ".exporter.otlp", ".exporter.otlp.proto")]
+_EXTRA.append("opentelemetry.exporter.otlp.proto.http")  # each parent comes first, or `find_spec` would raise
 _DEFAULTS: dict[str, Any] = {"trace_level": ["OFF"], "trace_rate": "1000", "trace_count": "-1"}
 _NUMBERS = {"trace_rate": r"\d{1,10}", "trace_count": r"-1|\d{1,10}"}
 _EXPORTING = ("url", "resource", "bsp_max_queue_size", "bsp_schedule_delay", "bsp_max_export_batch_size")
@@ -28,6 +32,9 @@ class Tracing:
         self._exporting: dict[str, str] = {}
         self.spans: Spans | None = None
         self.is_exporting = "mode=opentelemetry" in config
+        if self.is_exporting and not all(find_spec(name) for name in _EXTRA):
+            self.is_exporting = False
+            log.warning("nothing is traced: %s", missing_extra("tracing", "tracing"))
         if self.is_exporting:
             self._start(config)
 
@@ -37,12 +44,10 @@ class Tracing:
             name, _, value = text.partition("=")
             if name.removeprefix("opentelemetry,") in _EXPORTING:
                 exporting.append((name.removeprefix("opentelemetry,"), value))
-            elif f"trace_{name}" in _DEFAULTS:
+            elif f"trace_{name}" in _DEFAULTS and value.upper() != "TENSORS":
                 self.update("", {f"trace_{name}": value})
-            elif name != "mode" and not name.startswith("triton,"):
-                raise InputError(f"--trace-config has no setting '{name}'")
-        if not (find_spec("opentelemetry") and find_spec("opentelemetry.sdk") and find_spec("opentelemetry.exporter")):
-            raise missing_extra("tracing", "tracing")
+            elif name != "mode":
+                log.warning("--trace-config %s has no effect here", text)
         from netkiln.serve.spans import Spans
 
         self.spans, self._exporting = Spans(exporting), dict(exporting)

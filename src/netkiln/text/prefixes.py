@@ -7,17 +7,18 @@ from netkiln.base.state import PAGE_POSITIONS
 from netkiln.text.context import CacheSize, Context
 
 MOST_IDLE = 32  # contexts
+REUSED_TOGETHER = 16  # tokens
 
 
 def reusable(context: Context, prompt: Sequence[int]) -> int:
-    """All its tokens, or else whole pages of them.
+    """All its tokens, or else a multiple of `REUSED_TOGETHER`.
 
     A caller sees how much was reused. If that were exact, they could guess another's text one token at a time.
     """
     shared = context.shared_with(prompt)
-    if shared == len(context.tokens) and shared >= PAGE_POSITIONS:
+    if shared == len(context.tokens) and shared >= REUSED_TOGETHER:
         return shared
-    return shared - shared % PAGE_POSITIONS if context.can_cut_back else 0
+    return shared - shared % REUSED_TOGETHER if context.can_cut_back else 0
 
 
 class PrefixCache:
@@ -27,7 +28,7 @@ class PrefixCache:
         self.nbytes = 0
 
     def keep(self, context: Context, key: str) -> None:
-        if len(context.tokens) >= PAGE_POSITIONS:
+        if len(context.tokens) >= REUSED_TOGETHER:
             self._add(context, key)
         if len(self._idle) > MOST_IDLE:
             self._remove(next(iter(self._idle)))

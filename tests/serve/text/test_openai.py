@@ -66,7 +66,7 @@ def test_the_next_turn_reuses_its_prefix_unless_the_key_differs(client, greedy):
     second = [*first, {"role": "assistant", "content": "Hi"}, {"role": "user", "content": "And?"}]
     assert chat(client, first).usage.prompt_tokens_details.cached_tokens == 0
     reply = chat(client, second)
-    assert reply.usage.prompt_tokens_details.cached_tokens == 128
+    assert reply.usage.prompt_tokens_details.cached_tokens >= 160
     assert reply.choices[0].message.content == greedy([{**first[0], "role": "system"}, *second[1:]], 30)[0]
     assert chat(client, second, prompt_cache_key="other").usage.prompt_tokens_details.cached_tokens == 0
 

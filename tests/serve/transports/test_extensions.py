@@ -33,6 +33,9 @@ def spans():
             self.send_response(200)
             self.end_headers()
 
+        def log_message(self, *arguments):
+            pass
+
     with http.server.HTTPServer(("127.0.0.1", 0), Collector) as collector:
         threading.Thread(target=collector.serve_forever, daemon=True).start()
         yield found, collector.server_port

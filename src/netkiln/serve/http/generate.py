@@ -1,5 +1,6 @@
 """Triton's generate extension: a request and its responses as flat JSON objects."""
 
+import asyncio
 import json
 import math
 from collections.abc import AsyncIterator
@@ -12,14 +13,12 @@ from netkiln.serve.http.aside import read_aside
 from netkiln.serve.http.calls import Call, Reply, error_body, event, event_stream
 from netkiln.serve.http.reading import flat_values, member, read_json
 from netkiln.serve.http.responses import Responses
-from netkiln.serve.http.writing import dumps, json_values
-from netkiln.serve.memory import require_memory, size_of
+from netkiln.serve.http.writing import AT_ONCE_BYTES, dumps, json_values, values_in_pieces
+from netkiln.serve.memory import size_of
 from netkiln.serve.messages import Request, Response, ServeError
 from netkiln.serve.protocol.parameters import RESERVED, set_parameters
 from netkiln.serve.protocol.tensors import brief, from_values
 from netkiln.serve.signature import Port, Signature
-
-_JSON_GROWTH = 32  # the most memory that writing an output takes, for each of its bytes
 
 
 async def generate(core: Core, call: Call, name: str, version: str) -> Reply:
@@ -32,6 +31,8 @@ async def generate(core: Core, call: Call, name: str, version: str) -> Reply:
         raise error
     if len(found) != 1:
         raise ServeError(f"generate expects one response, but model '{name}' gave another number; use generate_stream")
+    if sum(each.nbytes for each in found[0].outputs.values()) > AT_ONCE_BYTES:
+        return Reply(await asyncio.to_thread(_written, request, found[0]))
     return Reply(_written(request, found[0]))
 
 
@@ -113,11 +114,13 @@ def _tensor(value: Any, port: Port) -> Array:
 def _written(request: Request, response: Response) -> bytes:
     document: dict[str, Any] = {"id": request.id} if request.id else {}
     document |= {"model_name": request.model, "model_version": request.version, **response.parameters}
-    require_memory(_JSON_GROWTH * sum(map(size_of, response.outputs.values())))
+    pieces = [dumps(document)[:-1]]
     for name, array in response.outputs.items():
-        values = json_values(name, array)
-        document[name] = values[0] if array.size == 1 else values
-    return dumps(document)
+        values = (
+            values_in_pieces(name, array) if size_of(array) > AT_ONCE_BYTES else [dumps(json_values(name, array))[1:-1]]
+        )
+        pieces += [b",", dumps(name), b":", *(values if array.size == 1 else [b"[", *values, b"]"])]
+    return b"".join([*pieces, b"}"])
 
 
 def _event(request: Request, response: Response) -> bytes:

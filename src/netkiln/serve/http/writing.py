@@ -14,7 +14,7 @@ from netkiln.serve.protocol.tensors import to_bytes
 from netkiln.serve.protocol.wishes import Wishes
 
 _FEW_VALUES = 64  # up to here, a list is quicker to make than an array for orjson
-_AT_ONCE_BYTES = 2**18  # of outputs. More are written in pieces, since orjson crashes if it runs out of memory
+AT_ONCE_BYTES = 2**18  # of outputs. More are written in pieces, since orjson crashes if it runs out of memory
 _PIECE_VALUES = 2**15
 _SAMPLE_VALUES = 2**10
 _PIECE_GROWTH = 32  # the most memory that writing a piece takes, for each of its bytes
@@ -36,14 +36,14 @@ def write_response(request: Request, response: Response, wishes: Wishes) -> tupl
             output["parameters"] = {"binary_data_size": len(tails[-1])}
         else:
             json_bytes += size_of(array)
-            output["data"] = json_values(name, array) if json_bytes <= _AT_ONCE_BYTES else array
+            output["data"] = json_values(name, array) if json_bytes <= AT_ONCE_BYTES else array
         outputs.append(output)
     document: dict[str, Any] = {"model_name": request.model, "model_version": request.version}
     if request.id:
         document["id"] = request.id
     if response.parameters:
         document["parameters"] = response.parameters
-    if json_bytes <= _AT_ONCE_BYTES:
+    if json_bytes <= AT_ONCE_BYTES:
         document["outputs"] = outputs
         text = dumps(document)
         return (b"".join([text, *tails]), len(text)) if tails else (text, None)
@@ -64,13 +64,13 @@ def _document_in_pieces(
         yield (b"," if number else b"") + dumps(output)[:-1]
         if has_data:
             yield b',"data":['
-            yield from _values_in_pieces(output["name"], arrays[output["name"]])
+            yield from values_in_pieces(output["name"], arrays[output["name"]])
             yield b"]"
         yield b"}"
     yield b"]}"
 
 
-def _values_in_pieces(name: str, array: Array) -> Iterator[bytes]:
+def values_in_pieces(name: str, array: Array) -> Iterator[bytes]:
     def text_of(values: Array) -> bytes:
         require_memory(_PIECE_GROWTH * size_of(values))
         return dumps(json_values(name, values))[1:-1]
