@@ -15,6 +15,9 @@ if `RESERVE` is called for it, the old memory must stay until the call ends. A K
 `PAGE_POSITIONS` positions each, which the caller lists in the input `SESSIONS`. That is int64, with a row for each
 sequence: its first token among the call's, its positions so far, and the address of each page up to its last new one.
 
+From `POOL_VERSION` 2, a pool's first word may be set to the number of cores. Calls at once then get up to that many
+threads in all, and otherwise as many as the largest asks for. Any pool serves the code of any file.
+
 A call ends early, after the tasks that are under way, if `POLL` says so or another thread sets `FAILED` to `CANCELLED`.
 """
 
@@ -24,6 +27,7 @@ ENTRY = "netkiln_entry"
 POOL_SIZE = "netkiln_pool_size"
 PARALLEL = "netkiln_parallel"
 CLOCK = "netkiln_clock"
+POOL_VERSION = 2  # it grows when the pool improves, so that a process prefers the newer
 
 # Of the weights, and best for buffers. A buffer needs only its element type's alignment.
 ALIGNMENT = 64

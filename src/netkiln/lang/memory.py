@@ -92,7 +92,13 @@ class Pointer:
         operands = [self.value, source.value, nbytes.to(INT64).value, llvm_type(BOOL)(0)]
         self.k.call_raw("llvm.memmove.p0.p0.i64", ir.VoidType(), operands)
 
-    # The atomic operations are sequentially consistent.
+    def release(self, value: Number) -> None:
+        """An atomic store that comes after this thread's earlier writes. It does not wait for the cache line."""
+        stored = self._storable(value).value
+        store = self.k.builder.store(stored, self.value, align=self.dtype.itemsize)
+        store.__class__, store.ordering = ir.StoreAtomicInstr, "release"  # llvmlite's own refuses an opaque pointer
+
+    # The other atomic operations are sequentially consistent.
 
     def atomic_load(self) -> Expr:
         load = self.k.builder.load_atomic(self.value, "seq_cst", self.dtype.itemsize, typ=llvm_type(self.dtype))

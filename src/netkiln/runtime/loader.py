@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import llvmlite.binding as llvm
+import numpy as np
 
 from netkiln.base import cpu, system
 from netkiln.base.dtypes import Array
@@ -79,42 +80,49 @@ class Code:
     def __init__(self, artifact: Artifact) -> None:
         self.manifest, self._weights = artifact.manifest, artifact.weights
         self.weights_address = address_of(self._weights)
-        self.pool = shared_pool(artifact.pool_code)
+        self.pool = shared_pool(artifact.pool_code, artifact.manifest.pool_version)
         self._library = Library(artifact.code, abi.ENTRY)
         self.entry: Callable[[int], int] = _ENTRY(self._library.address(abi.ENTRY))
 
 
 @dataclass
 class Pool:
+    version: int
     parallel: int
     clock: int
     memory: Array
 
+    def note_cores(self) -> None:
+        if self.version > 1:
+            self.memory.view(np.intp)[0] = system.default_threads()
 
-_pool: Pool | None = None
+
+_pools: list[Pool] = []  # the newest last. An older one serves only the models that were loaded before the next
 _loading = threading.Lock()
 
 
-def shared_pool(code: bytes) -> Pool:
-    """The process's one thread pool, from the first code that is offered. Its threads start when first needed."""
-    global _pool
+def shared_pool(code: bytes, version: int) -> Pool:
+    """The process's thread pool, from the newest code that has been offered. Its threads start when first needed."""
     with _loading:
-        if _pool is None:
+        if not _pools or _pools[-1].version < version:
             library = Library(code, abi.POOL_SIZE, abi.PARALLEL, abi.CLOCK)
             size = ctypes.CFUNCTYPE(ctypes.c_ssize_t)(library.address(abi.POOL_SIZE))()
-            _pool = Pool(library.address(abi.PARALLEL), library.address(abi.CLOCK), fresh_pages(size))
+            pool = Pool(version, library.address(abi.PARALLEL), library.address(abi.CLOCK), fresh_pages(size))
+            pool.note_cores()
             # The workers outlive the interpreter, so their code and their memory must too.
             library.keep_forever()
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(_pool.memory))
-        return _pool
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(pool.memory))
+            _pools.append(pool)
+        return _pools[-1]
 
 
 def _after_fork() -> None:
     """The child has none of the workers, and perhaps a copy of a job that was under way."""
     global _loading
     _loading = threading.Lock()
-    if _pool is not None:
-        _pool.memory[:] = 0
+    for pool in _pools:
+        pool.memory[:] = 0
+        pool.note_cores()
 
 
 os.register_at_fork(after_in_child=_after_fork)

@@ -10,7 +10,7 @@ from netkiln.compiler.lower.kv_cache import page_bytes
 from netkiln.compiler.lower.weights import Panels
 from netkiln.compiler.plan.program import Checks, Plan
 from netkiln.compiler.select.steps import Step
-from netkiln.formats.abi import ALIGNMENT
+from netkiln.formats.abi import ALIGNMENT, POOL_VERSION
 from netkiln.formats.kiln import KernelInfo, Manifest, TensorInfo, size_name
 from netkiln.ir import Value
 
@@ -36,6 +36,7 @@ def manifest_of(plan: Plan, checks: Checks) -> Manifest:
         sequence_input=graph.traits.sequence_input,
         is_ragged=graph.traits.is_ragged,
         context=graph.traits.context,
+        pool_version=POOL_VERSION,
     )
 
 

@@ -1,9 +1,13 @@
 """The thread pool, as an object file of its own. `formats.abi` has its functions' signatures.
 
-The caller is worker 0. Each worker starts on its own stretch of the tasks, so that it meets the same data in
-every call, and then steals what is left of the others' (work stealing).
-The caller waits only for workers that have joined the job, so one that is asleep or descheduled costs nothing.
-If another call has the pool, the caller works alone.
+A call puts each job on a *table*, with a *seat* for each thread. The caller has seat 0, and the others map to a run
+of the workers, which starts where that of the table before it ends. So calls at once have workers of their own while
+there are enough, and otherwise the workers go from one table to the next.
+
+A seat has its own stretch of the tasks, so that its worker meets the same data in every call, and then steals from the
+next few seats (work stealing). The caller steals from all, and waits only for seats that were taken, so a worker that
+is asleep or descheduled costs nothing. Only the seats' words are written by more than one thread of a job, and
+sleepers are woken along a binary tree.
 """
 
 from enum import IntEnum
@@ -13,44 +17,97 @@ from netkiln.base import system
 from netkiln.base.dtypes import BOOL, INT32, INT64, UINT8
 from netkiln.base.limits import MAX_THREADS
 from netkiln.formats import abi
-from netkiln.lang import Expr, Function, Kernel, Module, Pointer, PointerTo, Target, codegen, lesser_of
+from netkiln.lang import (
+    Expr,
+    Function,
+    Kernel,
+    Module,
+    Pointer,
+    PointerTo,
+    Target,
+    codegen,
+    greater_of,
+    lesser_of,
+    select,
+)
 
-_SPIN_NANOSECONDS = 300_000  # long enough to bridge the gaps within a call
+_TABLES = 16  # a call that finds all of them taken works alone
+_SPIN_MICROSECONDS = 300  # long enough to bridge the gaps within a call
+_KEPT_MICROSECONDS = 2000  # for which a table stays its last caller's, who then finds the same workers
 _SPINS_PER_LOOK = 256
+_LOOKS_BEFORE_YIELDING, _LOOKS_BEFORE_NAPPING = 8, 256
+_NAP_MICROSECONDS = 10
+_EMPTY_SEATS = 3  # in a row, after which a worker stops stealing
 
 
-class _Shared(IntEnum):
-    """Byte offsets in the pool. Words that different threads write lie on different cache lines."""
+class _Seat(IntEnum):
+    """Byte offsets. Here and below, words that different threads write lie on different cache lines."""
 
-    TAKEN = 0
-    STARTED = 8  # workers, the caller aside
-    GATE = 128  # 1 while a job is open, plus 2 for each worker inside
+    STATE = 0
+    NEXT = 8
+    STOP = 16
+    SIZE = 128
+
+
+_CLOSED, _FREE, _TAKEN = range(3)  # a seat's states
+
+
+class _Table(IntEnum):
+    IS_TAKEN = 0
+    OWNER = 8  # the last caller's thread
+    USED_AT = 128  # in microseconds, which wrap
     FUNCTION = 136
     ARGUMENTS = 144
     THREADS = 152
+    FIRST_WORKER = 160
+    WORKERS = 168  # among which the seats wrap around
+    SEATS = 256
+    SIZE = SEATS + MAX_THREADS * _Seat.SIZE
+
+
+class _Worker(IntEnum):
+    IS_ASLEEP = 0
+    POOL = 8
+    NUMBER = 16
+    MUTEX = 128
+    CONDITION = 256
+    SIZE = 384
+
+
+class _Pool(IntEnum):
+    CORES = 0  # as `formats.abi` says
+    STARTED = 8  # workers
+    IS_STARTING = 16
+    TABLES_USED = 24
+    JOBS = 128  # it changes for each, and idle workers watch it
     WORKERS = 256
-
-
-class _Own(IntEnum):
-    """Byte offsets in a worker's record."""
-
-    NEXT = 0
-    STOP = 8
-    SIGNAL = 128  # changes for each job
-    ASLEEP = 136
-    POOL = 144
-    NUMBER = 152
-    MUTEX = 256
-    CONDITION = 384
-    SIZE = 512
+    TABLES = WORKERS + MAX_THREADS * _Worker.SIZE
+    SIZE = TABLES + _TABLES * _Table.SIZE
 
 
 def _word(record: Pointer, offset: int) -> Pointer:
     return (record + int(offset)).to(record.k.target.word)
 
 
+def _read(record: Pointer, offset: int) -> Expr:
+    """As int64. Another thread may be writing it."""
+    return _word(record, offset).atomic_load().to(INT64)
+
+
+def _write(record: Pointer, offset: int, value: Expr | int) -> None:
+    _word(record, offset).release(value.to(record.k.target.word) if isinstance(value, Expr) else value)
+
+
 def _worker(pool: Pointer, number: Expr) -> Pointer:
-    return pool + (number.to(INT64) * int(_Own.SIZE) + int(_Shared.WORKERS))
+    return pool + (number * int(_Worker.SIZE) + int(_Pool.WORKERS))
+
+
+def _table(pool: Pointer, number: Expr) -> Pointer:
+    return pool + (number * int(_Table.SIZE) + int(_Pool.TABLES))
+
+
+def _seat(table: Pointer, number: Expr) -> Pointer:
+    return table + (number * int(_Seat.SIZE) + int(_Table.SEATS))
 
 
 def _libc(k: Kernel, name: str, *arguments: Expr | Pointer) -> Expr:
@@ -66,104 +123,166 @@ def _clock(module: Module) -> Function:
     return module.function(abi.CLOCK, [], write, returns=INT64, exported=True)
 
 
-def _take_tasks(k: Kernel, pool: Pointer, number: Expr) -> None:
-    function, arguments = (k.pointer(_word(pool, each).load()) for each in (_Shared.FUNCTION, _Shared.ARGUMENTS))
-    threads = _word(pool, _Shared.THREADS).load().to(INT64)
-    with k.loop(threads) as distance:
-        owner = _worker(pool, (number.to(INT64) + distance) % threads)
-        stop, task = _word(owner, _Own.STOP).load(), k.variable(_word(owner, _Own.NEXT).atomic("add", 1))
-        with k.loop_while(lambda: task.value < stop):
-            k.call(function, arguments, task.value, number)
-            task.value = _word(owner, _Own.NEXT).atomic("add", 1)
+def _microseconds(k: Kernel) -> Expr:
+    """Nearly."""
+    return k.call(_clock(k.module), returns=INT64) >> 10
 
 
-def _await_signal(k: Kernel, own: Pointer, seen: Expr) -> None:
+def _is_within(now: Expr, then: Expr, microseconds: int) -> Expr:
+    return abs((now - then).to(now.k.target.word)) < microseconds
+
+
+def _attend(k: Kernel, pool: Pointer, table: Pointer, number: Expr, patience: Expr) -> None:
+    """Wakes the workers of the two seats below this one, and runs tasks until `patience` seats in a row have none."""
+    threads, first, workers = (_read(table, each) for each in (_Table.THREADS, _Table.FIRST_WORKER, _Table.WORKERS))
+    with k.loop(lesser_of(2 * number + 3, threads), 2 * number + 1) as below:
+        _wake(k, _worker(pool, (first + below - 1) % workers))
+    function, arguments = (k.pointer(_word(table, each).load()) for each in (_Table.FUNCTION, _Table.ARGUMENTS))
+    distance, empty = k.variable(0), k.variable(0)
+    with k.loop_while(lambda: (distance.value < threads) & (empty.value < patience)):
+        seat = _seat(table, (number + distance.value) % threads)
+        stop, empty.value, distance.value = _read(seat, _Seat.STOP), empty.value + 1, distance.value + 1
+        with k.loop_while(lambda: _read(seat, _Seat.NEXT) < stop):
+            task = _word(seat, _Seat.NEXT).atomic("add", 1)
+            with k.when(task.to(INT64) < stop):
+                k.call(function, arguments, task, number.to(k.target.word))
+                empty.value = 0
+
+
+def _attending(module: Module) -> Function:
+    return module.function("attend", [PointerTo(UINT8), PointerTo(UINT8), INT64, INT64], _attend)
+
+
+def _wake(k: Kernel, worker: Pointer) -> None:
+    with k.when(_read(worker, _Worker.IS_ASLEEP).differs(0)), k.when(_word(worker, _Worker.IS_ASLEEP).replace_if(1, 0)):
+        _libc(k, "pthread_mutex_lock", worker + _Worker.MUTEX)
+        _libc(k, "pthread_mutex_unlock", worker + _Worker.MUTEX)
+        _libc(k, "pthread_cond_signal", worker + _Worker.CONDITION)
+
+
+def _await_job(k: Kernel, pool: Pointer, own: Pointer, seen: Expr, needed_at: Expr) -> None:
     def is_quiet() -> Expr:
-        return _word(own, _Own.SIGNAL).atomic_load().equals(seen)
+        return _read(pool, _Pool.JOBS).equals(seen)
 
-    clock, spins, spinning = _clock(k.module), k.variable(0), k.variable(k.constant(True, BOOL))
-    deadline = k.call(clock, returns=INT64) + _SPIN_NANOSECONDS
+    spins, spinning = k.variable(0), k.variable(_is_within(_microseconds(k), needed_at, _SPIN_MICROSECONDS))
     with k.loop_while(lambda: spinning.value & is_quiet()):
         k.pause()
         spins.value += 1
         with k.when((spins.value % _SPINS_PER_LOOK).equals(0)):
-            spinning.value = k.call(clock, returns=INT64) < deadline
+            spinning.value = _is_within(_microseconds(k), needed_at, _SPIN_MICROSECONDS)
     with k.when(~spinning.value):
-        _libc(k, "pthread_mutex_lock", own + _Own.MUTEX)
-        _word(own, _Own.ASLEEP).atomic("xchg", 1)
-        with k.loop_while(is_quiet):
-            _libc(k, "pthread_cond_wait", own + _Own.CONDITION, own + _Own.MUTEX)
-        _word(own, _Own.ASLEEP).atomic("xchg", 0)
-        _libc(k, "pthread_mutex_unlock", own + _Own.MUTEX)
+        _libc(k, "pthread_mutex_lock", own + _Worker.MUTEX)
+        _word(own, _Worker.IS_ASLEEP).atomic("xchg", 1)
+        with k.when(is_quiet()), k.loop_while(lambda: _read(own, _Worker.IS_ASLEEP).differs(0)):
+            _libc(k, "pthread_cond_wait", own + _Worker.CONDITION, own + _Worker.MUTEX)
+        _write(own, _Worker.IS_ASLEEP, 0)
+        _libc(k, "pthread_mutex_unlock", own + _Worker.MUTEX)
 
 
 def _serve(k: Kernel, own: Pointer) -> None:
-    pool, number = k.pointer(_word(own, _Own.POOL).load()), _word(own, _Own.NUMBER).load()
-    seen, gate = k.variable(k.constant(0, k.target.word)), _word(pool, _Shared.GATE)
+    pool, number = k.pointer(_word(own, _Worker.POOL).load()), _read(own, _Worker.NUMBER)
+    needed_at = k.variable(_microseconds(k))
     with k.loop_while(lambda: k.constant(True, BOOL)):
-        _await_signal(k, own, seen.value)
-        seen.value = _word(own, _Own.SIGNAL).atomic_load()
-        # The job that is open now may be a later one, for fewer threads.
-        with k.when((gate.atomic("add", 2) & 1).equals(1)), k.when(number < _word(pool, _Shared.THREADS).load()):
-            _take_tasks(k, pool, number)
-        gate.atomic("sub", 2)
-    k.leave(number)
+        seen, tables = _read(pool, _Pool.JOBS), _read(pool, _Pool.TABLES_USED)
+        with k.loop(tables) as turn:
+            # These words may be of different jobs. At worst that sends it to another seat, which will do if it is free.
+            table = _table(pool, (number + turn) % tables)
+            workers = greater_of(_read(table, _Table.WORKERS), 1)
+            place = (number + workers - _read(table, _Table.FIRST_WORKER) % workers) % workers + 1
+            with k.when((number < workers) & (place < _read(table, _Table.THREADS))):
+                state, used_at = _word(_seat(table, place), _Seat.STATE), _read(table, _Table.USED_AT)
+                is_later = (used_at - needed_at.value).to(k.target.word) > 0
+                needed_at.value = select(is_later, used_at, needed_at.value)
+                with k.when(state.atomic_load().equals(_FREE)), k.when(state.replace_if(_FREE, _TAKEN)):
+                    k.call(_attending(k.module), pool, table, place, k.constant(_EMPTY_SEATS))
+                    state.release(_CLOSED)
+                    needed_at.value = _microseconds(k)
+        _await_job(k, pool, own, seen, needed_at.value)
+    k.leave(number.to(k.target.word))
 
 
 def _start_workers(k: Kernel, pool: Pointer, wanted: Expr) -> Expr:
-    """Gives how many threads there are to use, which is fewer if the system refuses one."""
-    word, started, refused = k.target.word, _word(pool, _Shared.STARTED), k.variable(k.constant(False, BOOL))
-    serve = k.global_pointer(k.module.function("serve", [PointerTo(UINT8)], _serve, returns=word).value)
-    null = k.pointer(k.constant(0))
-    with k.loop_while(lambda: (started.load() + 1 < wanted) & ~refused.value):
-        number = started.load() + 1
-        own = _worker(pool, number)
-        _word(own, _Own.POOL).store(pool.address.to(word))
-        _word(own, _Own.NUMBER).store(number)
-        _libc(k, "pthread_mutex_init", own + _Own.MUTEX, null)
-        _libc(k, "pthread_cond_init", own + _Own.CONDITION, null)
-        refused.value = _libc(k, "pthread_create", k.stack(INT64, 1), null, serve, own).differs(0)
-        with k.when(~refused.value):
-            started.store(number)
-    return lesser_of(wanted, started.load() + 1)
+    """Gives how many there are, which is fewer if the system refuses one, or another call is starting them."""
+    serve = k.global_pointer(k.module.function("serve", [PointerTo(UINT8)], _serve, returns=k.target.word).value)
+    null, is_refused = k.pointer(k.constant(0)), k.variable(k.constant(False, BOOL))
+    with k.when(_read(pool, _Pool.STARTED) < wanted), k.when(_word(pool, _Pool.IS_STARTING).replace_if(0, 1)):
+        with k.loop_while(lambda: (_read(pool, _Pool.STARTED) < wanted) & ~is_refused.value):
+            number = _read(pool, _Pool.STARTED)
+            own = _worker(pool, number)
+            _write(own, _Worker.POOL, pool.address)
+            _write(own, _Worker.NUMBER, number)
+            _libc(k, "pthread_mutex_init", own + _Worker.MUTEX, null)
+            _libc(k, "pthread_cond_init", own + _Worker.CONDITION, null)
+            is_refused.value = _libc(k, "pthread_create", k.stack(INT64, 1), null, serve, own).differs(0)
+            with k.when(~is_refused.value):
+                _write(pool, _Pool.STARTED, number + 1)
+        _write(pool, _Pool.IS_STARTING, 0)
+    return lesser_of(_read(pool, _Pool.STARTED), wanted)
+
+
+def _take_table(k: Kernel, pool: Pointer, caller: Expr, now: Expr) -> tuple[Expr, Expr]:
+    """The first that is this caller's or nobody's, or `_TABLES`. Also how many workers those before it use."""
+    number, workers, is_found = k.variable(0), k.variable(0), k.variable(k.constant(False, BOOL))
+    with k.loop_while(lambda: ~is_found.value & (number.value < _TABLES)):
+        table = _table(pool, number.value)
+        is_own = _word(table, _Table.OWNER).atomic_load().equals(caller)
+        with k.when(is_own | ~_is_within(now, _read(table, _Table.USED_AT), _KEPT_MICROSECONDS)):
+            is_found.value = _word(table, _Table.IS_TAKEN).replace_if(0, 1)
+        with k.when(~is_found.value):
+            workers.value += greater_of(_read(table, _Table.THREADS) - 1, 0)
+            number.value += 1
+    used = _word(pool, _Pool.TABLES_USED)
+    with k.loop_while(lambda: is_found.value & (used.atomic_load().to(INT64) <= number.value)):
+        seen = used.atomic_load()
+        used.replace_if(seen, greater_of(seen, (number.value + 1).to(k.target.word)))
+    return number.value, workers.value
+
+
+def _close(k: Kernel, seat: Pointer) -> None:
+    state, spins = _word(seat, _Seat.STATE), k.variable(0)
+    with k.when(state.atomic_load().equals(_FREE)):
+        state.replace_if(_FREE, _CLOSED)
+    with k.loop_while(lambda: state.atomic_load().differs(_CLOSED)):
+        k.pause()
+        spins.value += 1
+        with k.when(spins.value > _LOOKS_BEFORE_YIELDING * _SPINS_PER_LOOK):  # the worker may be waiting for this core
+            _libc(k, "sched_yield")
+        with k.when(spins.value > _LOOKS_BEFORE_YIELDING * _SPINS_PER_LOOK + _LOOKS_BEFORE_NAPPING):
+            _libc(k, "usleep", k.constant(_NAP_MICROSECONDS, INT32))  # only an idle core takes it over from another
 
 
 def _parallel(k: Kernel, pool: Pointer, function: Pointer, arguments: Pointer, tasks: Expr, threads: Expr) -> None:
-    word, gate = k.target.word, _word(pool, _Shared.GATE)
-    caller = k.constant(0, word)
-    with k.when(~_word(pool, _Shared.TAKEN).replace_if(0, 1)):
-        with k.loop(tasks.to(INT64)) as task:
-            k.call(function, arguments, task.to(word), caller)
+    word, tasks, wanted = k.target.word, tasks.to(INT64), lesser_of(threads.to(INT64), MAX_THREADS)
+    caller = k.call("pthread_self", returns=word)
+    now = _microseconds(k)
+    number, first = _take_table(k, pool, caller, now)
+    with k.when(number.equals(_TABLES)):
+        with k.loop(tasks) as task:
+            k.call(function, arguments, task.to(word), k.constant(0, word))
         k.leave()
-    threads = _start_workers(k, pool, lesser_of(lesser_of(threads, tasks), MAX_THREADS))
-    _word(pool, _Shared.FUNCTION).store(function.address.to(word))
-    _word(pool, _Shared.ARGUMENTS).store(arguments.address.to(word))
-    _word(pool, _Shared.THREADS).store(threads)
-    with k.loop(threads.to(INT64)) as number:
-        _word(_worker(pool, number), _Own.NEXT).store(tasks * number.to(word) // threads)
-        _word(_worker(pool, number), _Own.STOP).store(tasks * (number.to(word) + 1) // threads)
-    gate.atomic("or", 1)
-    with k.loop(threads.to(INT64), start=1) as number:
-        own = _worker(pool, number)
-        _word(own, _Own.SIGNAL).atomic("add", 1)
-        with k.when(_word(own, _Own.ASLEEP).atomic_load().differs(0)):
-            _libc(k, "pthread_mutex_lock", own + _Own.MUTEX)
-            _libc(k, "pthread_cond_signal", own + _Own.CONDITION)
-            _libc(k, "pthread_mutex_unlock", own + _Own.MUTEX)
-    _take_tasks(k, pool, caller)
-    gate.atomic("and", -2)
-    spins = k.variable(0)
-    with k.loop_while(lambda: gate.atomic_load().differs(0)):
-        k.pause()
-        spins.value += 1
-        with k.when(spins.value > 8 * _SPINS_PER_LOOK):  # the worker may be waiting for this very core
-            _libc(k, "sched_yield")
-    _word(pool, _Shared.TAKEN).atomic("xchg", 0)
+    table, most = _table(pool, number), lesser_of(greater_of(wanted, _read(pool, _Pool.CORES)), MAX_THREADS)
+    workers = _start_workers(k, pool, lesser_of(first + lesser_of(wanted, tasks), most) - 1)
+    threads = lesser_of(lesser_of(wanted, tasks), workers + 1)
+    job = {_Table.OWNER: caller, _Table.FUNCTION: function.address, _Table.ARGUMENTS: arguments.address}
+    job |= {_Table.THREADS: threads, _Table.FIRST_WORKER: first, _Table.WORKERS: workers, _Table.USED_AT: now}
+    for offset, value in job.items():
+        _write(table, offset, value)
+    with k.loop(threads) as place:
+        _write(_seat(table, place), _Seat.NEXT, tasks * place // threads)
+        _write(_seat(table, place), _Seat.STOP, tasks * (place + 1) // threads)
+    with k.loop(threads, start=1) as place:
+        _write(_seat(table, place), _Seat.STATE, _FREE)
+    _word(pool, _Pool.JOBS).atomic("add", 1)
+    k.call(_attending(k.module), pool, table, k.constant(0), threads)
+    with k.loop(threads, start=1) as place:
+        _close(k, _seat(table, place))
+    _write(table, _Table.USED_AT, _microseconds(k))
+    _write(table, _Table.IS_TAKEN, 0)
 
 
 @cache
 def pool_object(target: Target) -> bytes:
-    module, word, size = Module(target), target.word, _Shared.WORKERS + MAX_THREADS * _Own.SIZE
-    module.function(abi.POOL_SIZE, [], lambda k: k.leave(k.constant(size, word)), returns=word, exported=True)
+    module, word = Module(target), target.word
+    module.function(abi.POOL_SIZE, [], lambda k: k.leave(k.constant(_Pool.SIZE, word)), returns=word, exported=True)
     module.function(abi.PARALLEL, [*[PointerTo(UINT8)] * 3, word, word], _parallel, exported=True)
     return codegen.object_code(module)

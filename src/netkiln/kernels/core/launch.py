@@ -42,9 +42,10 @@ class KernelSpec(Protocol):
 
 
 def task_count(kernel: KernelSpec, target: Target) -> Size:
-    threads, tuning = THREADS.dim, target.tuning
-    per_thread = dim.minimum(kernel.work // tuning.work_per_task // threads, tuning.tasks_per_thread)
-    return dim.minimum(kernel.units, dim.maximum(per_thread * threads, 1))
+    """The same number for each thread or, if the work repays fewer, one each for some of them."""
+    threads, repaid = THREADS.dim, kernel.work // target.tuning.work_per_task
+    for_all = dim.minimum(repaid // threads, target.tuning.tasks_per_thread) * threads
+    return dim.minimum(kernel.units, dim.maximum(for_all, dim.clamp(repaid, 1, threads)))
 
 
 def scratch_stride(kernel: KernelSpec) -> Size:
