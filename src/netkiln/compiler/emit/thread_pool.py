@@ -37,7 +37,7 @@ _KEPT_MICROSECONDS = 2000  # for which a table stays its last caller's, who then
 _SPINS_PER_LOOK = 256
 _LOOKS_BEFORE_YIELDING, _LOOKS_BEFORE_NAPPING = 8, 256
 _NAP_MICROSECONDS = 10
-_EMPTY_SEATS = 3  # in a row, after which a worker stops stealing
+EMPTY_SEATS = 3  # in a row, after which a worker stops stealing
 
 
 class _Seat(IntEnum):
@@ -194,7 +194,7 @@ def _serve(k: Kernel, own: Pointer) -> None:
                 is_later = (used_at - needed_at.value).to(k.target.word) > 0
                 needed_at.value = select(is_later, used_at, needed_at.value)
                 with k.when(state.atomic_load().equals(_FREE)), k.when(state.replace_if(_FREE, _TAKEN)):
-                    k.call(_attending(k.module), pool, table, place, k.constant(_EMPTY_SEATS))
+                    k.call(_attending(k.module), pool, table, place, k.constant(EMPTY_SEATS))
                     state.release(_CLOSED)
                     needed_at.value = _microseconds(k)
         _await_job(k, pool, own, seen, needed_at.value)
