@@ -46,6 +46,8 @@ def _ml_dtypes() -> Any:
 
 def as_dtype(dtype: DTypeLike) -> DType:
     """The supported dtype, in this machine's byte order, that `dtype` names."""
+    if dtype is FLOAT32 or dtype is INT64 or dtype is BOOL:  # NumPy is slow to name a dtype
+        return dtype
     with suppress(KeyError, SyntaxError, TypeError, ValueError):  # NumPy reads part of a name as Python
         name = dtype if isinstance(dtype, str) and dtype in NARROW_FLOATS + NARROW_INTEGERS else np.dtype(dtype).name
         is_extra = name in NARROW_FLOATS + NARROW_INTEGERS and name not in _BY_NAME

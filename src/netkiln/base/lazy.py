@@ -1,9 +1,8 @@
 """Caches that take no lock, and so are safe across a fork."""
 
 import functools
-from collections.abc import Callable
-from contextlib import nullcontext, suppress
-from typing import Any, TypeVar
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, TypeVar
 
 _K = TypeVar("_K")
 _T = TypeVar("_T")
@@ -12,9 +11,13 @@ _T = TypeVar("_T")
 class cached_property(functools.cached_property[_T]):
     """Python 3.11 holds one lock for all instances while it computes, which a forked child may inherit locked."""
 
-    def __init__(self, func: Callable[[Any], _T]) -> None:
-        super().__init__(func)
-        self.lock = nullcontext()
+    if not TYPE_CHECKING:
+
+        def __get__(self, instance: Any, owner: Any = None) -> Any:
+            if instance is None:
+                return self
+            value = instance.__dict__[self.attrname] = self.func(instance)
+            return value
 
 
 def remember(table: dict[_K, _T], key: _K, value: _T, limit: int) -> _T:

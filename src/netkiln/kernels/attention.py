@@ -19,13 +19,13 @@ from netkiln.base.dtypes import BOOL, FLOAT32
 from netkiln.base.lazy import cached_property
 from netkiln.base.limits import MAX_SIZE
 from netkiln.ir import Size, Symbol, dim
+from netkiln.kernels.core.accumulator import Accumulator
 from netkiln.kernels.core.evaluate import Lanes, evaluate, first_lanes
 from netkiln.kernels.core.formula import Formula, Index
 from netkiln.kernels.core.launch import THREADS, Launch
 from netkiln.kernels.core.loops import Indices, count_of, for_each_vector, set_indices, share, split_index
 from netkiln.kernels.gemm.calls import apply_epilogue, strided_rows_product
 from netkiln.kernels.gemm.tile import Tile
-from netkiln.kernels.reduce import Accumulator
 from netkiln.kernels.transpose import for_each_transposed
 from netkiln.lang import Expr, Kernel, Pointer, greater_of, lesser_of, multiply_add, select
 from netkiln.lang.functions import exp_of_nonpositive

@@ -15,6 +15,20 @@ from netkiln.kernels.transpose import Transpose
 from netkiln.lang import Kernel, Target, lesser_of
 
 _SHORT_ROW = 64  # its scattered accesses stay in the cache without blocking
+_LONG_CHAIN = 10  # the cost of a formula from which two vectors at once keep the CPU busier
+_LONG_ROW = 4  # wide vectors
+
+
+def _lanes_for(formula: Formula, along: Index, target: Target) -> int:
+    """A whole register of narrow elements, or two registers for a long chain of arithmetic."""
+    lanes = target.lanes()
+    most = lanes * max(4 // formula.widest_item, 2 if formula.cost >= _LONG_CHAIN else 1)
+    is_long = isinstance(along.extent, int) and along.extent >= _LONG_ROW * most
+    return (
+        formula.widest_vector(along, lanes, most)
+        if lanes > 1 and is_long and not formula.scattered_accesses(along)
+        else lanes
+    )
 
 
 @dataclass(frozen=True)
@@ -27,14 +41,18 @@ class Map:
 
     @staticmethod
     def plan(indices: Indices, formula: Formula, dtype: DType, target: Target) -> "Map | Transpose":
-        indices, formulas = loops.merge_indices(indices, [formula])
-        if transposed := Transpose.plan(indices, formulas[0], dtype, target):
+        indices, formula = loops.split_repeats(indices, formula, max(target.lanes(), 2))
+        indices, (formula,) = loops.merge_indices(indices, [formula])
+        if transposed := Transpose.plan(indices, formula, dtype, target):
             return transposed
-        along = loops.best_vector_index(indices, formulas, target.lanes())
-        (formula,), grid = formulas, Grid.over(indices, along, target.lanes())
-        if formula.scattered_accesses(along) and dim.bounds(along.extent)[1] > _SHORT_ROW:
-            across = next((each for each in reversed(grid.rows) if formula.is_contiguous_anywhere(each)), None)
-            grid = grid.in_blocks(across) if across else grid
+        along = loops.best_vector_index(indices, [formula], target.lanes())
+        grid = Grid.over(indices, along, _lanes_for(formula, along, target))
+        across = next((each for each in reversed(grid.rows) if formula.transposes(along, each)), None)
+        if across and dim.bounds(along.extent)[1] > _SHORT_ROW:
+            if formula.scattered_accesses(along):
+                grid = grid.in_blocks(across)
+            elif formula.shuffles(along):
+                grid = grid.in_blocks(across, grid.piece)
         return Map(grid, formula)
 
     @property

@@ -1,4 +1,4 @@
-"""Kernels that need a whole row before they can finish any of it: softmax, normalization, scans and sorting.
+"""Kernels that need a whole row before they can finish any of it: softmax, normalization and scans.
 
 Each evaluates `source` once for each element, and hands each result to `epilogue`.
 """
@@ -6,17 +6,21 @@ Each evaluates `source` once for each element, and hands each result to `epilogu
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from netkiln.base.dtypes import BOOL, INT64, DType
+from netkiln.base.dtypes import DType
 from netkiln.ir import Size, dim
-from netkiln.kernels.core.evaluate import SCALAR, Lanes, evaluate
+from netkiln.kernels.core.accumulator import VECTORS_AT_ONCE, Accumulator, lanes_along_row
+from netkiln.kernels.core.evaluate import SCALAR, Lanes, evaluate, prefetch
 from netkiln.kernels.core.formula import Formula, Index
 from netkiln.kernels.core.launch import Launch
 from netkiln.kernels.core.loops import Indices, count_of, for_each_vector, set_indices
-from netkiln.kernels.reduce import Accumulator
 from netkiln.lang import Expr, Kernel, Pointer, greater_of, select
+from netkiln.lang.elementary import log1p
 from netkiln.lang.expr import intrinsic
 from netkiln.lang.functions import exp_of_nonpositive
 from netkiln.ops.reduction import Reducer
+
+_MOST_LANES = 16 * VECTORS_AT_ONCE
+_LEAST_PREFETCHED = 512  # elements of a row
 
 
 @dataclass(frozen=True)
@@ -38,7 +42,7 @@ class RowKernel:
     @property
     def scratch_bytes(self) -> Size:
         """A row, and room to finish its last vector."""
-        return (self.along.extent + 16) * self.dtype.itemsize
+        return (self.along.extent + _MOST_LANES) * self.dtype.itemsize
 
     def emit(self, k: Kernel, launch: Launch) -> None:
         with launch.units() as unit:
@@ -54,7 +58,8 @@ class Row:
 
     def __init__(self, k: Kernel, launch: Launch, kernel: RowKernel) -> None:
         self.k, self.launch, self.kernel = k, launch, kernel
-        self.lanes, self.length = k.target.lanes(kernel.dtype), kernel.along.extent
+        self.lanes = lanes_along_row(kernel.along, [kernel.source, kernel.epilogue], k.target.lanes(kernel.dtype))
+        self.length = kernel.along.extent
         self.memory = launch.scratch(kernel.dtype)
 
     def each_vector(self, body: Callable[[Pointer, Lanes], object]) -> None:
@@ -69,8 +74,14 @@ class Row:
 
         self.each_vector(fill_vector)
 
+    def look_ahead(self, lanes: Lanes) -> None:
+        """For a pass that only computes: memory meanwhile brings this row's results, and the next row's source."""
+        if lanes.mask is None and dim.bounds(self.length)[0] >= _LEAST_PREFETCHED:
+            prefetch(self.k, self.launch, self.kernel.source, lanes, self.length, self.kernel.dtype)
+            prefetch(self.k, self.launch, self.kernel.epilogue, lanes, 0, self.kernel.dtype)
+
     def accumulator(self, combine: Reducer = "add") -> Accumulator:
-        return Accumulator(self.k, combine, self.kernel.dtype, self.lanes, dim.ceil_div(self.length, self.lanes))
+        return Accumulator.of_row(self.k, combine, self.kernel.dtype, self.lanes, dim.ceil_div(self.length, self.lanes))
 
     def mean(self, total: Accumulator) -> Expr:
         return total.overall / self.k.size(self.length).to(total.dtype)
@@ -80,18 +91,39 @@ class Row:
         self.each_vector(lambda place, lanes: evaluate(k, launch, epilogue, lanes, result(place.load(self.lanes))))
 
 
+def _fill_and_find_peak(row: Row) -> Expr:
+    """A NaN may be missed here, but it reaches every result through the sum."""
+    peaks = row.k.variable(row.k.constant(float("-inf"), row.kernel.dtype, row.lanes))
+
+    def raise_peaks(x: Expr, mask: Expr | None) -> None:
+        peaks.value = greater_of(peaks.value, x if mask is None else select(mask, x, peaks.value))
+
+    row.fill(raise_peaks)
+    return peaks.value.fold_lanes(greater_of)
+
+
+class LogSoftmax(RowKernel):
+    def emit_row(self, row: Row) -> None:
+        peak, rest = _fill_and_find_peak(row), row.accumulator()
+        ties = Accumulator(row.k, "add", self.dtype, rest.identity.lanes, 1)  # whole numbers, which add exactly
+
+        def add_weights(place: Pointer, lanes: Lanes) -> None:
+            row.look_ahead(lanes)
+            shifted = place.load(row.lanes) - peak
+            ties.include(shifted.equals(0.0).to(self.dtype), lanes.mask)
+            rest.include(select(shifted.equals(0.0), 0.0, exp_of_nonpositive(shifted)), lanes.mask)
+
+        row.each_vector(add_weights)
+        normalizer = log1p(rest.overall + (ties.overall - 1.0))
+        row.store(lambda x: x - peak - normalizer)
+
+
 class Softmax(RowKernel):
     def emit_row(self, row: Row) -> None:
-        # A NaN may be missed here, but it reaches every result through the sum.
-        peaks = row.k.variable(row.k.constant(float("-inf"), self.dtype, row.lanes))
-
-        def raise_peaks(x: Expr, mask: Expr | None) -> None:
-            peaks.value = greater_of(peaks.value, x if mask is None else select(mask, x, peaks.value))
-
-        row.fill(raise_peaks)
-        peak, total = peaks.value.fold_lanes(greater_of), row.accumulator()
+        peak, total = _fill_and_find_peak(row), row.accumulator()
 
         def exponentiate(place: Pointer, lanes: Lanes) -> None:
+            row.look_ahead(lanes)
             weights = exp_of_nonpositive(place.load(row.lanes) - peak)
             place.store(weights)
             total.include(weights, lanes.mask)
@@ -149,57 +181,3 @@ class Cumulative(RowKernel):
         with k.loop(row.length) as k.symbols[self.along]:
             total.include(evaluate(k, row.launch, self.source))
             evaluate(k, row.launch, self.epilogue, SCALAR, total.per_lane)
-
-
-@dataclass(frozen=True)
-class TopIndices(RowKernel):
-    """Keeps the best so far in a heap whose root is the worst of them, then sorts that heap."""
-
-    rank: Index  # the index of the results
-    largest: bool
-
-    @property
-    def _heap_offset(self) -> Size:
-        return dim.ceil_div(super().scratch_bytes, 8)
-
-    @property
-    def scratch_bytes(self) -> Size:
-        return 8 * (self._heap_offset + self.rank.extent)
-
-    def emit_row(self, row: Row) -> None:
-        k, count = row.k, row.k.size(self.rank.extent)
-        heap = row.memory.to(INT64) + k.size(self._heap_offset)
-        with k.when(count > 0):
-            row.fill(lambda x, mask: None)
-            with k.loop(count) as position:
-                heap[position] = position
-            with k.loop(count >> 1) as step:
-                start = (count >> 1) - 1 - step
-                self._sink(row, heap, heap[start], start, count)
-            with k.loop(row.length, start=count) as candidate, k.when(self._beats(row, candidate, heap[0])):
-                self._sink(row, heap, candidate, k.constant(0), count)
-            with k.loop(count) as step:
-                last = k.symbols[self.rank] = count - 1 - step
-                evaluate(k, row.launch, self.epilogue, SCALAR, heap[0])
-                self._sink(row, heap, heap[last], k.constant(0), last)
-
-    def _beats(self, row: Row, a: Expr, b: Expr) -> Expr:
-        def above(x: Expr, y: Expr) -> Expr:
-            return (x > y) | (x.differs(x) & y.equals(y))
-
-        x, y = (row.memory[a], row.memory[b]) if self.largest else (row.memory[b], row.memory[a])
-        return above(x, y) | (~above(y, x) & (a < b))
-
-    def _sink(self, row: Row, heap: Pointer, entry: Expr, start: Expr, size: Expr) -> None:
-        """Puts `entry` at `start` or below it, moving worse entries up."""
-        k = row.k
-        hole, sinking = k.variable(start), k.variable(k.constant(True, BOOL))
-        with k.loop_while(lambda: sinking.value & (hole.value * 2 + 1 < size)):
-            left = hole.value * 2 + 1
-            right = select(left + 1 < size, left + 1, left)
-            worse = select(self._beats(row, heap[left], heap[right]), right, left)
-            sinking.value = self._beats(row, entry, heap[worse])
-            with k.when(sinking.value):
-                heap[hole.value] = heap[worse]
-                hole.value = worse
-        heap[hole.value] = entry

@@ -4,50 +4,49 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
-
-from llvmlite import ir
+from typing import TYPE_CHECKING, TypeAlias
 
 from netkiln.base import dtypes
-from netkiln.base.dtypes import BOOL, FLOAT32, FLOAT64, INT32, DType
+from netkiln.base.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, DType
 
 if TYPE_CHECKING:
     from netkiln.lang.kernel import Kernel
 
 Number: TypeAlias = "Expr | float"
 
-_FLOAT_TYPES = {FLOAT32: ir.FloatType(), FLOAT64: ir.DoubleType()}
+_FLOAT_TYPES = {FLOAT32: "float", FLOAT64: "double"}
 
 
 @functools.cache
-def llvm_type(dtype: DType, lanes: int = 1) -> Any:
+def llvm_type(dtype: DType, lanes: int = 1) -> str:
     """The type in a register. A narrow float is held as its bits."""
-    scalar = _FLOAT_TYPES.get(dtype) or ir.IntType(1 if dtype == BOOL else 8 * dtype.itemsize)
-    return scalar if lanes == 1 else ir.VectorType(scalar, lanes)
+    scalar = _FLOAT_TYPES.get(dtype) or f"i{1 if dtype == BOOL else 8 * dtype.itemsize}"
+    return scalar if lanes == 1 else f"<{lanes} x {scalar}>"
 
 
+@functools.cache
 def mangled(dtype: DType, lanes: int = 1) -> str:
     """The type as it is spelled in the names of LLVM's intrinsics."""
-    return ("" if lanes == 1 else f"v{lanes}") + str(llvm_type(dtype).intrinsic_name)
+    scalar = f"f{8 * dtype.itemsize}" if dtype in _FLOAT_TYPES else llvm_type(dtype)
+    return scalar if lanes == 1 else f"v{lanes}{scalar}"
 
 
 def _arithmetic(on_floats: str, on_signed: str, on_unsigned: str = "", swapped: bool = False) -> Callable[..., Expr]:
     def emit(self: Expr, other: Number) -> Expr:
         a, b = alike(other, self) if swapped else alike(self, other)
         name = on_floats if a.is_float else on_signed if a.is_signed else on_unsigned or on_signed
-        return a.with_value(getattr(a.builder, name)(a.value, b.value))
+        if not name:
+            raise TypeError(f"{on_floats or on_signed} does not take {a.dtype}")
+        return a.computed(f"{name} {a.typed}, {b.value}")
 
     return emit
 
 
-def _comparison(relation: str) -> Callable[[Expr, Number], Expr]:
+def _comparison(on_floats: str, on_signed: str, on_unsigned: str) -> Callable[[Expr, Number], Expr]:
     def emit(self: Expr, other: Number) -> Expr:
         a, b = alike(self, other)
-        if a.is_float:
-            compare = a.builder.fcmp_unordered if relation == "!=" else a.builder.fcmp_ordered
-        else:
-            compare = a.builder.icmp_signed if a.is_signed else a.builder.icmp_unsigned
-        return a.with_value(compare(relation, a.value, b.value), BOOL)
+        name = f"fcmp {on_floats}" if a.is_float else f"icmp {on_signed if a.is_signed else on_unsigned}"
+        return a.computed(f"{name} {a.typed}, {b.value}", BOOL)
 
     return emit
 
@@ -58,12 +57,16 @@ class Expr:
     Integers wrap. `//` and `%` are C's, and the caller must keep their divisor from being 0.
     """
 
-    def __init__(self, k: Kernel, value: Any, dtype: DType, lanes: int = 1) -> None:
+    def __init__(self, k: Kernel, value: str, dtype: DType, lanes: int = 1) -> None:
         self.k, self.value, self.dtype, self.lanes = k, value, dtype, lanes
 
     @property
-    def builder(self) -> Any:
-        return self.k.builder
+    def type(self) -> str:
+        return llvm_type(self.dtype, self.lanes)
+
+    @property
+    def typed(self) -> str:
+        return f"{llvm_type(self.dtype, self.lanes)} {self.value}"
 
     @property
     def is_float(self) -> bool:
@@ -73,8 +76,14 @@ class Expr:
     def is_signed(self) -> bool:
         return self.dtype.kind == "i"
 
-    def with_value(self, value: Any, dtype: DType | None = None) -> Expr:
+    def with_value(self, value: str, dtype: DType | None = None) -> Expr:
         return Expr(self.k, value, self.dtype if dtype is None else dtype, self.lanes)
+
+    def computed(self, instruction: str, dtype: DType | None = None) -> Expr:
+        return self.with_value(self.k.writer.compute(instruction), dtype)
+
+    def converted(self, how: str, type: str) -> str:
+        return self.value if type == self.type else self.k.writer.compute(f"{how} {self.typed} to {type}")
 
     __add__ = __radd__ = _arithmetic("fadd", "add")
     __mul__ = __rmul__ = _arithmetic("fmul", "mul")
@@ -82,15 +91,17 @@ class Expr:
     __truediv__, __rtruediv__ = _arithmetic("fdiv", ""), _arithmetic("fdiv", "", swapped=True)
     __floordiv__ = _arithmetic("", "sdiv", "udiv")
     __mod__ = _arithmetic("frem", "srem", "urem")
-    __and__ = __rand__ = _arithmetic("", "and_")
-    __or__ = __ror__ = _arithmetic("", "or_")
+    __and__ = __rand__ = _arithmetic("", "and")
+    __or__ = __ror__ = _arithmetic("", "or")
     __xor__ = _arithmetic("", "xor")
     __lshift__ = _arithmetic("", "shl")
     __rshift__ = _arithmetic("", "ashr", "lshr")
-    __lt__, __le__, __gt__, __ge__, equals, differs = map(_comparison, ("<", "<=", ">", ">=", "==", "!="))
+    __lt__, __le__ = _comparison("olt", "slt", "ult"), _comparison("ole", "sle", "ule")
+    __gt__, __ge__ = _comparison("ogt", "sgt", "ugt"), _comparison("oge", "sge", "uge")
+    equals, differs = _comparison("oeq", "eq", "eq"), _comparison("une", "ne", "ne")
 
     def __neg__(self) -> Expr:
-        return self.with_value(self.builder.fneg(self.value)) if self.is_float else 0 - self
+        return self.computed(f"fneg {self.typed}") if self.is_float else 0 - self
 
     def __invert__(self) -> Expr:
         return self ^ (True if self.dtype == BOOL else -1)
@@ -107,24 +118,25 @@ class Expr:
         if lanes == self.lanes:
             return self
         assert self.lanes == 1, f"vectors of {self.lanes} and {lanes} lanes meet"
-        vector = llvm_type(self.dtype, lanes)
-        if isinstance(self.value, ir.Constant):
-            return Expr(self.k, vector([self.value] * lanes), self.dtype, lanes)
-        first = self.builder.insert_element(vector(ir.Undefined), self.value, llvm_type(INT32)(0))
-        return Expr(self.k, self.builder.shuffle_vector(first, first, llvm_type(INT32, lanes)(None)), self.dtype, lanes)
+        if not self.value.startswith("%"):
+            return Expr(self.k, f"splat ({self.typed})", self.dtype, lanes)
+        type, compute = llvm_type(self.dtype, lanes), self.k.writer.compute
+        first = compute(f"insertelement {type} poison, {self.typed}, i32 0")
+        repeated = compute(f"shufflevector {type} {first}, {type} poison, <{lanes} x i32> zeroinitializer")
+        return Expr(self.k, repeated, self.dtype, lanes)
 
     def lane(self, position: int) -> Expr:
         if self.lanes == 1:
             return self
-        return Expr(self.k, self.builder.extract_element(self.value, llvm_type(INT32)(position)), self.dtype)
+        return Expr(self.k, self.k.writer.compute(f"extractelement {self.typed}, i32 {position}"), self.dtype)
 
     def shuffle(self, positions: Sequence[int], after: Expr | None = None) -> Expr:
         """The lanes at `positions`, which go on into those of `after`."""
         if len(positions) == 1 and after is None:
             return self.lane(positions[0])
-        mask = llvm_type(INT32, len(positions))(list(positions))
-        shuffled = self.builder.shuffle_vector(self.value, (self if after is None else after).value, mask)
-        return Expr(self.k, shuffled, self.dtype, len(positions))
+        mask = f"<{len(positions)} x i32> <i32 {', i32 '.join(map(str, positions))}>"
+        shuffled = f"shufflevector {self.typed}, {(self if after is None else after).typed}, {mask}"
+        return Expr(self.k, self.k.writer.compute(shuffled), self.dtype, len(positions))
 
     def fold_lanes(self, combine: Callable[[Expr, Expr], Expr]) -> Expr:
         """Combines the lanes pairwise into a scalar."""
@@ -137,14 +149,14 @@ class Expr:
     def map_lanes(self, function: Callable[[Expr], Expr]) -> Expr:
         if self.lanes == 1:
             return function(self)
-        result = llvm_type(self.dtype, self.lanes)(ir.Undefined)
+        result = self.with_value("poison")
         for position in range(self.lanes):
-            part = function(self.lane(position)).value
-            result = self.builder.insert_element(result, part, llvm_type(INT32)(position))
-        return self.with_value(result)
+            part = function(self.lane(position))
+            result = self.computed(f"insertelement {result.typed}, {part.typed}, i32 {position}")
+        return result
 
     def bits_as(self, dtype: DType) -> Expr:
-        return self.with_value(self.builder.bitcast(self.value, llvm_type(dtype, self.lanes)), dtype)
+        return self.with_value(self.converted("bitcast", llvm_type(dtype, self.lanes)), dtype)
 
     def to(self, dtype: DType) -> Expr:
         """C's conversion between the standard types. A float must be within the range of the integer type."""
@@ -159,12 +171,15 @@ class Expr:
             name = "fptosi" if dtypes.is_signed(dtype) else "fptoui"
         else:
             name = ("sext" if self.is_signed else "zext") if wider else "trunc"
-        return self.with_value(getattr(self.builder, name)(self.value, llvm_type(dtype, self.lanes)), dtype)
+        return self.with_value(self.converted(name, llvm_type(dtype, self.lanes)), dtype)
 
 
 def alike(*operands: Number, lanes: int = 1) -> list[Expr]:
     """The operands, with one dtype and one number of lanes."""
     typed = [each for each in operands if isinstance(each, Expr)]
+    if len(operands) == len(typed) == 2 and lanes == 1 and typed[0].type is typed[1].type:  # the usual case
+        assert typed[0].dtype == typed[1].dtype, [each.dtype for each in typed]
+        return typed
     first, lanes = typed[0], max(lanes, *(each.lanes for each in typed))
     assert all(each.dtype == first.dtype for each in typed), [each.dtype for each in typed]
     return [(each if isinstance(each, Expr) else first.k.constant(each, first.dtype)).splat(lanes) for each in operands]
@@ -172,7 +187,7 @@ def alike(*operands: Number, lanes: int = 1) -> list[Expr]:
 
 def select(condition: Expr, if_true: Number, if_false: Number) -> Expr:
     a, b = alike(if_true, if_false, lanes=condition.lanes)
-    return a.with_value(a.builder.select(condition.value, a.value, b.value))
+    return a.computed(f"select {condition.typed}, {a.typed}, {b.typed}")
 
 
 def greater_of(a: Number, b: Number) -> Expr:
@@ -192,7 +207,7 @@ def intrinsic(name: str, *operands: Number) -> Expr:
     values = alike(*operands)
     first = values[0]
     full_name = f"llvm.{name}.{mangled(first.dtype, first.lanes)}"
-    return first.with_value(first.k.call_raw(full_name, first.value.type, [each.value for each in values]))
+    return first.with_value(first.k.call_raw(full_name, first.type, [each.typed for each in values]))
 
 
 def multiply_add(a: Number, b: Number, c: Number) -> Expr:
@@ -203,13 +218,13 @@ def multiply_add(a: Number, b: Number, c: Number) -> Expr:
 
 def overflowing(operation: str, a: Expr, b: Expr) -> tuple[Expr, Expr]:
     """The signed "add" or "mul" of two scalars, and whether it overflowed."""
-    pair = getattr(a.builder, f"s{operation}_with_overflow")(a.value, b.value)
-    return a.with_value(a.builder.extract_value(pair, 0)), a.with_value(a.builder.extract_value(pair, 1), BOOL)
+    type = f"{{{a.type}, i1}}"
+    pair = a.k.call_raw(f"llvm.s{operation}.with.overflow.{a.type}", type, [a.typed, b.typed], is_pure=True)
+    return a.computed(f"extractvalue {type} {pair}, 0"), a.computed(f"extractvalue {type} {pair}, 1", BOOL)
 
 
 def through_half(x: Expr) -> Expr:
     """Converts float32 to float16, or back, with the CPU's own instruction."""
-    half = ir.HalfType() if x.lanes == 1 else ir.VectorType(ir.HalfType(), x.lanes)
-    if x.dtype == FLOAT32:
-        return x.with_value(x.builder.fptrunc(x.value, half)).bits_as(dtypes.FLOAT16)
-    return x.with_value(x.builder.fpext(x.builder.bitcast(x.value, half), llvm_type(FLOAT32, x.lanes)), FLOAT32)
+    half = "half" if x.lanes == 1 else f"<{x.lanes} x half>"
+    first, second, dtype = ("fptrunc", "bitcast", FLOAT16) if x.dtype == FLOAT32 else ("bitcast", "fpext", FLOAT32)
+    return x.computed(f"{second} {half} {x.converted(first, half)} to {llvm_type(dtype, x.lanes)}", dtype)

@@ -42,6 +42,7 @@ class Tuning:
     # Convolution.
     typical_side: int = 256  # what a symbolic height or width is taken for
     few_channels: int = 16  # with fewer, a pixel is too short a run for an indirect convolution
+    widest_shuffled_group: int = 8  # channels, up to which the depthwise kernel takes a grouped convolution
     depthwise_registers: int = 16  # for a strip's accumulators, as many weights, and one input
     winograd_input_cycles: int = 7  # to transform one vector at one point
     winograd_output_cycles: int = 3

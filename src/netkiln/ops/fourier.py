@@ -15,10 +15,11 @@ from netkiln.ir import Size, Value, dim
 from netkiln.ops.core import as_value
 from netkiln.ops.dynamic import read_sizes
 from netkiln.ops.elementwise import cast, ceil, cos, equal, minimum, remainder, sin, sqrt, where
-from netkiln.ops.indexing import iota
+from netkiln.ops.indexing import iota, take
 from netkiln.ops.movement import expand_dims, full, move_axis, narrow, pad_axis, reshape
 
-_LONGEST_DIRECT = 512
+_LONGEST_DIRECT, _LONGEST_UNSPLIT = 128, 512  # of a length that has good factors, and of any other
+_LEAST_FACTOR = 8
 
 
 class Complex(NamedTuple):
@@ -51,10 +52,10 @@ def transform(x: Complex, bins: Size | None = None) -> Complex:
     bins = length if bins is None else bins
     if not isinstance(length, int):
         spectrum = _bluestein(x)
-    elif length <= _LONGEST_DIRECT:
-        return _directly(x, bins)
     else:
-        rows = next(each for each in range(math.isqrt(length), 0, -1) if length % each == 0)
+        rows = next((each for each in range(math.isqrt(length), 0, -1) if length % each == 0), 1)
+        if length <= (_LONGEST_DIRECT if rows >= _LEAST_FACTOR else _LONGEST_UNSPLIT):
+            return _directly(x, bins)
         spectrum = _cooley_tukey(x, rows, length // rows, transform) if rows > 1 else _bluestein(x)
     return spectrum.map(lambda part: narrow(part, -1, 0, bins))
 
@@ -89,7 +90,8 @@ def _twiddle_factors(steps: Value, length: Size, dtype: DType) -> Complex:
 def _directly(x: Complex, bins: Size | None = None) -> Complex:
     length = x.real.shape[-1]
     steps = expand_dims(iota(length), 1) * iota(length if bins is None else bins)
-    return x.times(_twiddle_factors(steps, length, x.real.dtype), Value.__matmul__)
+    roots = _twiddle_factors(iota(length), length, x.real.dtype)
+    return x.times(roots.map(lambda part: take(part, remainder(steps, length), 0)), Value.__matmul__)
 
 
 def _cooley_tukey(x: Complex, rows: Size, columns: Size, step: Callable[[Complex], Complex]) -> Complex:

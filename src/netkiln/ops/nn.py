@@ -58,13 +58,18 @@ def softmax(x: Value, axes: AxesLike = -1) -> Value:
     return softmax_over(x, axes=normalize_axes(axes, x.rank))
 
 
-@widening
-def log_softmax(x: Value, axes: AxesLike = -1) -> Value:
+@composite
+def log_softmax_over(x: Value, *, axes: Axes) -> Value:
     shifted = x - reduce_max(x, axes)
     # The sum is 1 and a rest, which decides the likeliest class's result and may be too small to add to 1.
     is_largest = equal(shifted, 0)
     ties = reduce_sum(cast(is_largest, x.dtype), axes) - 1
     return shifted - LIBM["log1p"](reduce_sum(where(is_largest, 0, exp(shifted)), axes) + ties)
+
+
+@widening
+def log_softmax(x: Value, axes: AxesLike = -1) -> Value:
+    return log_softmax_over(x, axes=normalize_axes(axes, x.rank))
 
 
 @composite
@@ -95,7 +100,7 @@ def rms_normalize_and_measure(x: Value, *, axes: Axes, epsilon: float) -> tuple[
 
 
 # These have kernels that take a row at a time.
-ROW_COMPOSITES = (softmax_over, standardize, rms_normalize)
+ROW_COMPOSITES = (softmax_over, log_softmax_over, standardize, rms_normalize)
 MEASURING_COMPOSITES = (standardize_and_measure, rms_normalize_and_measure)
 
 

@@ -94,19 +94,22 @@ def arg_extreme(x: Value, axis: int, largest: bool = True, last: bool = False) -
     return reduce_min(where(is_best, index, x.shape[axis]), axis)
 
 
-def _cumulative_type(needs: Needs, x: TensorType, combine: Reducer) -> TensorType:
+def _cumulative_type(needs: Needs, x: TensorType, combine: Reducer, reverse: bool) -> TensorType:
     _check_reducer(combine, x.dtype)
     return x
 
 
-CUMULATIVE = Primitive(
-    "cumulative", _cumulative_type, lambda x, combine: getattr(np, combine).accumulate(widened(x), -1)
-)
+def _cumulative(x: Array, combine: Reducer, reverse: bool) -> Any:
+    step = -1 if reverse else 1
+    return getattr(np, combine).accumulate(widened(x)[..., ::step], -1)[..., ::step]
 
 
-def cumulative(x: Value, combine: Reducer, axis: int) -> Value:
-    """Each element combined with all those before it along `axis`."""
-    return move_axis(CUMULATIVE(move_axis(x, axis, -1), combine=combine), -1, axis)
+CUMULATIVE = Primitive("cumulative", _cumulative_type, _cumulative)
+
+
+def cumulative(x: Value, combine: Reducer, axis: int, reverse: bool = False) -> Value:
+    """Each element combined with all those before it along `axis`, or in `reverse` with those after it."""
+    return move_axis(CUMULATIVE(move_axis(x, axis, -1), combine=combine, reverse=reverse), -1, axis)
 
 
 def _top_type(needs: Needs, x: TensorType, count: Size, largest: bool) -> TensorType:

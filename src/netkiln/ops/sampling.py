@@ -14,7 +14,7 @@ from netkiln.ops.dynamic import checked
 from netkiln.ops.elementwise import absolute, cast, clip, floor, minimum, remainder, rint, where
 from netkiln.ops.indexing import gather, iota, positions
 from netkiln.ops.linear import Window
-from netkiln.ops.movement import broadcast_to, expand_dims, move_axis, reshape, transpose
+from netkiln.ops.movement import broadcast_to, expand_dims, reshape, transpose
 from netkiln.ops.pooling import tap_positions
 from netkiln.ops.reduction import reduce_sum
 from netkiln.ops.resize import Mode, cubic_weight
@@ -26,7 +26,7 @@ _FAR = 2.0**48  # beyond every axis, and safe to turn into an integer
 
 
 def sample(x: Value, coordinates: Sequence[Value], mode: Mode, beyond: Beyond) -> Value:
-    """`x` at some points, as (batch, points, channels). Each spatial axis has `coordinates` (batch, points)."""
+    """`x` at some points, as (batch, channels, points). Each spatial axis has `coordinates` (batch, points)."""
     rank = len(coordinates)
     indices, weights, inside = [], [], []
     for axis, (coordinate, length) in enumerate(zip(coordinates, x.shape[2:], strict=True)):
@@ -42,12 +42,16 @@ def sample(x: Value, coordinates: Sequence[Value], mode: Mode, beyond: Beyond) -
         inside.append((index >= 0) & (index < length))
         indices.append(fold_into_axis(index, length, beyond))
 
-    values = gather(move_axis(x, 1, -1), [expand_dims(iota(x.shape[0]), 1), *indices])
+    # A plane at a time, which stays in the cache. Its points share one index with every other plane's.
+    batch, channels, *spatial = x.shape
+    flat = functools.reduce(operator.add, [each * dim.product(spatial[n + 1 :]) for n, each in enumerate(indices)])
+    planes = [reshape(iota(batch), [batch, 1, 1]), expand_dims(iota(channels), 1)]
+    values = gather(reshape(x, [batch, channels, dim.product(spatial)]), [*planes, expand_dims(flat, -2)])
     if beyond == "zeros":
-        values = where(expand_dims(functools.reduce(operator.and_, inside), -1), values, cast(as_value(0), x.dtype))
+        values = where(expand_dims(functools.reduce(operator.and_, inside), -2), values, cast(as_value(0), x.dtype))
     if mode == "nearest":
         return values
-    weight = cast(expand_dims(functools.reduce(operator.mul, weights), -1), x.dtype)
+    weight = cast(expand_dims(functools.reduce(operator.mul, weights), -2), x.dtype)
     return reduce_sum(values * weight, range(rank), keepdims=False)
 
 
@@ -86,7 +90,7 @@ def grid_sample(
     mirror: Beyond = "mirror_at_centre" if align_corners else "mirror_at_edge"
     wide = x if mode == "nearest" else cast(x, _float_for(x.dtype))
     values = sample(wide, coordinates, mode, mirror if padding == "reflection" else padding)
-    return cast(reshape(move_axis(values, -1, 1), [*x.shape[:2], *spatial]), x.dtype)
+    return cast(reshape(values, [*x.shape[:2], *spatial]), x.dtype)
 
 
 def affine_grid(theta: Value, spatial: Shape, *, align_corners: bool) -> Value:
@@ -124,8 +128,8 @@ def deformable_conv(
         coordinates.append(reshape(broadcast_to(moved, [planes, *window.kernel, *counts]), [planes, taps * places]))
     values = sample(reshape(x, [planes, channels // offset_groups, *spatial]), coordinates, "linear", "zeros")
     if mask is not None:
-        values = values * reshape(mask, [planes, taps * places, 1])
+        values = values * reshape(mask, [planes, 1, taps * places])
 
     depth, outputs = channels // groups * taps, weights.shape[0]
-    columns = reshape(move_axis(values, -1, 1), [batch, groups, depth, places])
+    columns = reshape(values, [batch, groups, depth, places])
     return reshape(reshape(weights, [groups, outputs // groups, depth]) @ columns, [batch, outputs, *counts])

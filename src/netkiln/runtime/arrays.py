@@ -6,6 +6,8 @@ import weakref
 from collections import deque
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -29,11 +31,17 @@ def _aligned(nbytes: int) -> Array:
     return room[start : start + nbytes]
 
 
+def _take_back(free: deque[mmap.mmap], lent: dict[int, Any], pages: mmap.mmap, _: object) -> None:
+    del lent[id(pages)]
+    free.append(pages)
+
+
 class _OutputPool:
     """Memory for one output. Large pieces come back here when the user has dropped every view of them."""
 
     def __init__(self) -> None:
         self._free: deque[mmap.mmap] = deque(maxlen=2)
+        self._lent: dict[int, weakref.ref[Array]] = {}
 
     def take(self, nbytes: int) -> Array:
         if nbytes < _LARGE:
@@ -42,7 +50,7 @@ class _OutputPool:
         if pages is None or not nbytes <= len(pages) <= 4 * nbytes:
             pages = map_pages(nbytes + nbytes // 4)  # with room for an output that grows, such as a key-value cache
         array = np.frombuffer(pages, np.uint8)
-        weakref.finalize(array, self._free.append, pages).atexit = False
+        self._lent[id(pages)] = weakref.ref(array, partial(_take_back, self._free, self._lent, pages))
         return array
 
 

@@ -19,10 +19,10 @@ class Emitted:
     manifest: Manifest
 
     def artifact(self) -> Artifact:
-        code, pool_code = codegen.object_code(self.module), pool_object(self.plan.target)
-        return Artifact(
-            self.manifest, code, pool_code, weights_of(self.plan), pack_attachments(self.plan.graph.traits.attachments)
-        )
+        with codegen.compiling(self.module) as code:
+            pool_code, weights = pool_object(self.plan.target), weights_of(self.plan)
+            texts = pack_attachments(self.plan.graph.traits.attachments)
+            return Artifact(self.manifest, code(), pool_code, weights, texts)
 
     def __str__(self) -> str:
         return codegen.assembly(self.module)

@@ -192,7 +192,7 @@ class _Frame:
             method(_Frame(k, self.entry, registers), items)
             k.leave(k.constant(0, self.word))
 
-        part = self.k.module.function("part", [_REGISTERS], write, returns=self.word, key=object())
+        part = self.k.module.function("part", [_REGISTERS], write, returns=self.word, key=object(), is_cold=True)
         self.leave_if(self.k.call(part, self.registers, returns=self.word).differs(0))
 
     def in_parts(self, emit: Callable[[_Frame, Any], None], items: Sequence[object]) -> None:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from netkiln.base.dtypes import INT8, UINT8
 from netkiln.compiler.fuse.fused import Fused, Group
-from netkiln.compiler.fuse.views import VIEWS, behind_view, flatten, indices_for, position_of
+from netkiln.compiler.fuse.views import VIEWS, behind_view, flatten, indices_for, position_of, through_view
 from netkiln.compiler.lower.operators import (
     ATTENTION,
     DEPTHWISE_CONV,
@@ -19,6 +19,7 @@ from netkiln.compiler.lower.operators import (
     ROUND_ROWS,
 )
 from netkiln.ir import Graph, Node, Value, dim
+from netkiln.kernels.core.formula import lane_slope
 from netkiln.lang.casts import BFLOAT16
 from netkiln.ops.core import CONSTANT, PLACEHOLDER, SIZES
 from netkiln.ops.custom import CustomOp
@@ -38,6 +39,8 @@ _MOST_NODES = 64
 _MOST_DEPTH = 80
 _MOST_VIEWS = 8  # that a GEMM reads through
 _MOST_PICKED = 8  # sizes, among which a formula picks
+_MOST_PLANAR_TAPS = 12  # of a depthwise convolution, beyond which transposing its picture twice repays itself
+_LEAST_TRANSPOSED = 8  # channels
 
 
 @dataclass(frozen=True)
@@ -64,6 +67,26 @@ def widens(node: Node, steps: int = 2) -> bool:
         return node.inputs[0].dtype in (INT8, UINT8, BFLOAT16) and node.output.dtype.itemsize >= 4
     is_step = steps > 0 and node.op in (subtract, multiply) and node.inputs[1].size == 1
     return is_step and widens(node.inputs[0].node, steps - 1)
+
+
+def _wants_channels_last(node: Node) -> bool:
+    """Whether its vectors must lie along its last axis, so that a transposition is best left to a kernel of its own."""
+    if node.op is DEPTHWISE_CONV:
+        taps = dim.bounds(dim.product(node.inputs[1].shape[:-1]))[1]
+        return taps > _MOST_PLANAR_TAPS and dim.bounds(node.output.shape[-1])[1] >= _LEAST_TRANSPOSED
+    return node.op in GEMMS and dim.bounds(node.output.shape[-1])[1] >= _LEAST_TRANSPOSED
+
+
+def _scatters(value: Value, moves: tuple[Node, ...]) -> bool:
+    """Whether those views take neighbours along its last axis apart."""
+    if all(move.op is RESHAPE for move in moves) or value.size == 0:
+        return False
+    indices = indices_for(value.shape, "i")
+    position = position_of(indices)
+    for move in moves:
+        position = through_view(move, position)
+    slope = lane_slope(flatten(position, moves[-1].output.shape), indices[-1], _LEAST_TRANSPOSED // 2)
+    return slope is not None and dim.bounds(slope)[1] > 1
 
 
 class _Fuser:
@@ -116,7 +139,9 @@ class _Fuser:
         if others or reading.group.size >= _MOST_NODES:
             return False
         if node.op in _ANCHORS:
-            return reading.moves is not None and reading.group.anchor is None
+            if reading.moves is None or reading.group.anchor is not None:
+                return False
+            return not (_wants_channels_last(node) and _scatters(node.outputs[0], reading.moves))
         is_formula = isinstance(node.op, Elementwise) or node.op in (PAD, GATHER)
         return is_formula and (not reading.repeats or node.output.size == 1)
 
@@ -147,6 +172,12 @@ class _Fuser:
                 self.read(value, reading.through(node, repeats=is_shared), node)
             elif node.op in (DEPTHWISE_CONV, POOL) or (node.op is GATHER and is_first):
                 self.read(value, reading.through(node, repeats=True), node)
+                if (
+                    _wants_channels_last(node)
+                    and value.op is TRANSPOSE
+                    and _scatters(value.node.inputs[0], (value.node,))
+                ):
+                    self.fused.stored.add(value)
             else:
                 shrinks = is_first and (node.op in (PAD, *_READ_ONCE) or "step" in node.attrs)
                 self.read(value, reading.through(node, repeats=not shrinks and value.size != result.size), node)

@@ -6,6 +6,7 @@ from netkiln.base import dtypes
 from netkiln.base.dtypes import DType
 from netkiln.compiler.lower.attention import lower_attention, recognise_attention
 from netkiln.compiler.lower.conv import lower_conv
+from netkiln.compiler.lower.forms import merge_gathers, pool_planes, separate_pool, thin_product
 from netkiln.compiler.lower.kv_cache import lower_kv_cache
 from netkiln.compiler.lower.packing import lower_matmul, round_residual
 from netkiln.compiler.lower.weights import lower_weights
@@ -28,8 +29,9 @@ def lower(graph: Graph, target: Target, precision: DType) -> Graph:
         # These count uses, which merging duplicates in the same rewrite would add to.
         graph = rewrite(graph, lower_attention, recognise_attention)
     graph = lower_weights(lower_kv_cache(graph, target), target, precision)
+    forms = thin_product, pool_planes, separate_pool, merge_gathers
     products = (partial(rule, target, precision) for rule in (lower_matmul, lower_conv))
-    return rewrite(graph, *CLEAN_UP, _widen_narrow_types, _decompose, *products, round_residual)
+    return rewrite(graph, *CLEAN_UP, _widen_narrow_types, _decompose, *forms, *products, round_residual)
 
 
 def _widen_narrow_types(node: Node, rewriter: Rewriter) -> Replacement:

@@ -11,6 +11,7 @@ from netkiln.compiler.lower.packing import Operands, choose_microkernel, multipl
 from netkiln.ir import Node, Value, dim
 from netkiln.ir.rewrite import Replacement, Rewriter
 from netkiln.kernels.conv.cook_toom import MOST_TAPS
+from netkiln.kernels.conv.depthwise import Depthwise
 from netkiln.kernels.conv.winograd_range import LARGEST_WEIGHT
 from netkiln.kernels.gemm.microkernel import Microkernel
 from netkiln.kernels.gemm.tile import choose_tile
@@ -26,6 +27,9 @@ def lower_conv(target: Target, precision: DType, node: Node, rewriter: Rewriter)
     x, weights = node.inputs
     if node.attrs["groups"] > 1 and weights.shape[-2] == 1:
         why = "each filter reads one channel, which is too shallow for a GEMM"
+        return DEPTHWISE_CONV(x, weights, type=node.output.type, why=why, **node.attrs)
+    if _has_narrow_groups(target, node):
+        why = "a group is narrower than a GEMM's tile, and its channels are shuffled within a vector"
         return DEPTHWISE_CONV(x, weights, type=node.output.type, why=why, **node.attrs)
 
     microkernel = choose_microkernel(target, precision, node)
@@ -43,6 +47,14 @@ def lower_conv(target: Target, precision: DType, node: Node, rewriter: Rewriter)
         why += "; with few channels, padding in memory makes a whole row of the window one run"
     gemm = partial(_indirect_gemm, target, node, microkernel, copies_padding=copies_padding, why=why)
     return multiply_with(microkernel, node, rewriter, gemm)
+
+
+def _has_narrow_groups(target: Target, node: Node) -> bool:
+    (x, weights), window = node.inputs, node.attrs["window"]
+    width = weights.shape[-2]
+    is_square = x.dtype == FLOAT32 and node.attrs["groups"] > 1 and x.shape[-1] == node.output.shape[-1]
+    fits = isinstance(width, int) and 0 < width <= target.tuning.widest_shuffled_group and target.lanes() % width == 0
+    return is_square and fits and Depthwise.suits(x.shape, window, target)
 
 
 def _against_winograd(node: Node) -> str:

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from netkiln.base.dtypes import is_float
 from netkiln.compiler.fuse.views import Position, broadcast_position, indices_for, position_of, unflatten
 from netkiln.compiler.lower.operators import PACKED_WEIGHTS
 from netkiln.compiler.select.builder import StepBuilder, under_window
@@ -82,6 +83,7 @@ def conv(step: StepBuilder, node: Node) -> MatMul:
         epilogue=step.epilogue((picture, *pixel, group.at * column.extent + column.at)),
         tile=tile,
         target=step.target,
+        skips_padding=bool(guards and taps) and max(window.dilations) > 1 and is_float(x.dtype),
     )
 
 

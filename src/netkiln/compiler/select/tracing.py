@@ -10,8 +10,11 @@ from netkiln.ir import Node, Size, Value, dim
 from netkiln.kernels.core import formula as terms
 from netkiln.kernels.core.formula import Formula, Guards, index
 from netkiln.ops.core import SIZES, as_array
+from netkiln.ops.elementwise import Elementwise, multiply
 from netkiln.ops.indexing import GATHER, IOTA
 from netkiln.ops.movement import PAD
+
+_MOST_STEPS = 6  # of arithmetic between a range and the indices made of it
 
 
 class Operands:
@@ -110,15 +113,17 @@ class Tracer:
             if isinstance(known, terms.SizeOf) and not undecided([known.size, extent - 1 - known.size]):
                 selected.append(known.size)
                 continue
-            selected.append(self.look_up(node, term, extent, guards))
+            selected.append(self.look_up(node, term, extent, guards, each))
         return (*position[:axis], *selected, *position[end:])
 
-    def look_up(self, node: Node, term: int, extent: Size, guards: Guards = ()) -> Size:
-        """The term's value as an index, or else `node` fails."""
+    def look_up(self, node: Node, term: int, extent: Size, guards: Guards = (), indices: Value | None = None) -> Size:
+        """The term's value as an index, or else `node` fails. It is one of `indices`."""
         check = len(self._operands.checks)
         self._operands.checks.append(node)
-        found = index(f"found{check}", extent)
-        self.add(terms.Lookup(found, term, check, guards))
+        found, known = index(f"found{check}", extent), None if indices is None else as_array(indices)
+        is_safe = known is not None and known.size and 0 <= known.min() <= known.max() < dim.bounds(extent)[0]
+        has_runs = indices is not None and _has_runs(indices)
+        self.add(terms.Lookup(found, term, None if is_safe else check, guards, has_runs))
         return found.dim
 
     def or_else(self, guards: Guards, inside: int, outside: int, dtype: DType) -> int:
@@ -138,6 +143,18 @@ class Tracer:
         for number, entry in enumerate(entries[1:], 1):
             result = self.or_else((at - number,), self.add(terms.SizeOf(entry)), result, INT64)
         return result if dtype == np.int64 else self.add(terms.Apply("cast", (result,), dtype))
+
+
+def _has_runs(indices: Value) -> bool:
+    """Whether most follow the one before them, as those of a mirrored or wrapped padding do."""
+    if indices.rank != 1 or (known := as_array(indices)) is None:
+        return indices.rank == 1 and _counts_up(indices, _MOST_STEPS)
+    return bool(2 * np.count_nonzero(np.diff(known) == 1) > known.size)
+
+
+def _counts_up(value: Value, steps: int) -> bool:
+    is_step = steps > 0 and isinstance(value.op, Elementwise) and value.dtype == INT64 and value.op is not multiply
+    return value.op is IOTA or (is_step and any(_counts_up(each, steps - 1) for each in value.node.inputs))
 
 
 def padding_guards(position: Position, shape: Sequence[Size], pads: Sequence[tuple[Size, Size]]) -> Guards:

@@ -10,11 +10,11 @@ from dataclasses import dataclass
 
 from netkiln.base.dtypes import DType
 from netkiln.ir import Shape, Size, dim
+from netkiln.kernels.core.accumulator import LONGEST_FLOAT32_SUM, Accumulator
 from netkiln.kernels.core.evaluate import Lanes, evaluate
 from netkiln.kernels.core.formula import Formula, Index
 from netkiln.kernels.core.launch import Launch
 from netkiln.kernels.core.loops import Indices, count_of, for_each_vector, set_indices, split_index
-from netkiln.kernels.reduce import LONGEST_FLOAT32_SUM, Accumulator
 from netkiln.lang import Expr, Kernel, Target, greater_of, lesser_of, select
 from netkiln.ops.linear import Window
 from netkiln.ops.reduction import Reducer
@@ -30,11 +30,12 @@ class Depthwise:
     channel: Index
     under: Indices  # a position in the input, for each spatial axis
     taps: Indices
+    member: Index  # of a narrow group of channels, each of which every filter of the group reads
     window: Window
     combine: Reducer
     dtype: DType
     source: Formula  # by batch, `under` and channel
-    weight: Formula | None  # by tap and channel
+    weight: Formula | None  # by tap, member and channel
     epilogue: Formula  # may run twice for a result, since the last strip of a line overlaps the one before
     target: Target
     scratch_bytes = 0
@@ -65,7 +66,9 @@ class Depthwise:
 
     @property
     def work(self) -> Size:
-        return count_of((*self.lines, self.across, self.channel)) * (count_of(self.taps) + self.epilogue.cost)
+        return count_of((*self.lines, self.across, self.channel)) * (
+            count_of((*self.taps, self.member)) + self.epilogue.cost
+        )
 
     def emit(self, k: Kernel, launch: Launch) -> None:
         with launch.units() as unit:
@@ -100,11 +103,13 @@ class Depthwise:
                 under = k.symbols[line] * strides[axis] + tap * dilations[axis] - k.size(pads[axis][0])
                 k.symbols[self.under[axis]] = under
                 loops.enter_context(k.when((under >= 0) & (under < k.size(self.under[axis].extent))))
-            self._include_line(k, launch, first, accumulators, lanes)
+            for member in range(int(dim.bounds(self.member.extent)[1])):
+                k.symbols[self.member] = k.constant(member)
+                self._include_line(k, launch, first, accumulators, lanes, member)
         self._apply_epilogue(k, launch, first, [accumulator.per_lane for accumulator in accumulators], lanes)
 
     def _include_line(
-        self, k: Kernel, launch: Launch, first: Expr, accumulators: list[Accumulator], lanes: Lanes
+        self, k: Kernel, launch: Launch, first: Expr, accumulators: list[Accumulator], lanes: Lanes, member: int
     ) -> None:
         size, stride, dilation = self.window.kernel[-1], self.window.strides[-1], self.window.dilations[-1]
         before, after = self.window.pads[-1]
@@ -119,6 +124,8 @@ class Depthwise:
             may_pad = offset < dim.bounds(before)[1] or max(users) - offset < dim.bounds(after)[1]
             k.symbols[self.under[-1]] = greater_of(lesser_of(under, last), 0) if may_pad else under
             value = evaluate(k, launch, self.source, lanes)
+            if (width := self.member.extent) != 1 and isinstance(width, int):
+                value = value.shuffle([lane - lane % width + member for lane in range(lanes.count)])
             if may_pad:
                 value = select((under >= 0) & (under <= last), value, accumulators[0].identity)
             for accumulator, tap in users[offset]:

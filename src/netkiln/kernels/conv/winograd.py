@@ -16,7 +16,7 @@ from netkiln.kernels.conv.cook_toom import Transform, output_transform_function
 from netkiln.kernels.conv.winograd_range import magnitude, narrow_range_function
 from netkiln.kernels.core.evaluate import Lanes
 from netkiln.kernels.core.formula import Formula, Index, Load
-from netkiln.kernels.core.launch import BAND, Launch
+from netkiln.kernels.core.launch import BAND, THREADS, Launch
 from netkiln.kernels.core.loops import for_each_vector, share, split_index
 from netkiln.kernels.gemm.calls import apply_epilogue, listed_rows_product, strided_rows_product
 from netkiln.kernels.gemm.tile import Tile
@@ -191,6 +191,14 @@ class WinogradProduct:
 
     @cached_property
     def blocks(self) -> Size:
+        """As many as the cache needs, or more if the panels are fewer than the threads."""
+        for_threads = dim.minimum(
+            THREADS.dim // dim.maximum(self.panel_count, 1), self.patches.per_band // self.tile.rows
+        )
+        return dim.maximum(self.cache_blocks, for_threads)
+
+    @property
+    def cache_blocks(self) -> Size:
         return dim.ceil_div(self.patches.per_band, self.most_patches)
 
     @property
@@ -227,7 +235,7 @@ class WinogradProduct:
         """While one point's weights are in use, the tiles prefetch those of the next."""
         tile, point_size = self.tile, k.size(self.depth * self.tile.columns)
         weights = launch.operand(self.weights, FLOAT32) + panel * point_size * self.patches.points
-        tiles = dim.ceil_div(self.patches.per_band // self.blocks, tile.rows)
+        tiles = dim.ceil_div(self.patches.per_band // self.cache_blocks, tile.rows)
         streams = tile.prefetch_streams(k.target, tiles if isinstance(tiles, int) else 2)
         multiply = strided_rows_product(k.module, tile, self.depth, streams)
         sizes = [k.size(size) for size in (count, self.depth, self.workspace.patch_stride, self.patch_sums)]

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 
 from netkiln.base.dtypes import BOOL, UINT8, DType
-from netkiln.lang import Expr, functions, greater_of, lesser_of, select
+from netkiln.lang import Expr, elementary, functions, greater_of, lesser_of, select
 from netkiln.lang.expr import alike, intrinsic
 from netkiln.ops.elementwise import LIBM
 
@@ -28,7 +28,7 @@ def _remainder(a: Expr, b: Expr) -> Expr:
 
 def _power(base: Expr, exponent: Expr) -> Expr:
     if base.is_float:
-        return intrinsic("pow", base, exponent)
+        return elementary.power(*alike(base, exponent))
     k, (base, exponent) = base.k, alike(base, exponent)
     result, square = k.variable(k.constant(1, base.dtype, base.lanes)), k.variable(base)
     bits = k.variable(select(exponent < 0, exponent & 1, exponent))
@@ -85,4 +85,5 @@ ARITHMETIC: dict[str, Callable[..., Expr]] = {
     "cos": functions.cos,
     **{name: partial(intrinsic, name) for name in ("floor", "ceil", "rint", "sqrt")},
     **{name: partial(functions.c_library, name) for name in LIBM},
+    **elementary.BY_NAME,
 }

@@ -6,11 +6,12 @@ from functools import reduce
 
 import numpy as np
 
-from netkiln.base.dtypes import BOOL, INT32, INT64, UINT64
+from netkiln.base.dtypes import BOOL, INT32, INT64, UINT64, DType
+from netkiln.formats.abi import ALIGNMENT
 from netkiln.ir import Size, Symbol, dim
 from netkiln.kernels.core import formula as terms
 from netkiln.kernels.core.arithmetic import ARITHMETIC, bitcast
-from netkiln.kernels.core.formula import Formula, Guards, Index, lane_slope
+from netkiln.kernels.core.formula import Formula, Guards, Index, is_short_stride, lane_slope
 from netkiln.kernels.core.launch import Launch
 from netkiln.lang import Expr, Kernel, Pointer, greater_of, lesser_of, select
 from netkiln.lang.casts import cast
@@ -23,6 +24,7 @@ class Lanes:
     along: Index | None = None
     count: int = 1
     mask: Expr | None = None  # the lanes that exist, in the last vector of an axis
+    filled: int | None = None  # how many those are, if that is known
 
 
 SCALAR = Lanes()
@@ -51,6 +53,19 @@ def evaluate_factors(k: Kernel, launch: Launch, formula: Formula, lanes: Lanes) 
     return values[last.arguments[0]], values[last.arguments[1]]
 
 
+def prefetch(k: Kernel, launch: Launch, formula: Formula, lanes: Lanes, ahead: Size, given: DType) -> None:
+    """Asks for the memory that lies `ahead` elements past each of the formula's contiguous accesses."""
+    if lanes.along is None or any(isinstance(term, terms.Lookup) for term in formula.terms):
+        return
+    for term in formula.terms:
+        if isinstance(term, terms.Load | terms.Store) and lane_slope(term.offset, lanes.along, lanes.count) == 1:
+            typed = term if isinstance(term, terms.Load) else formula.terms[term.value]
+            dtype = typed.dtype if isinstance(typed, terms.Load | terms.Apply) else given
+            first = launch.operand(term.operand, dtype) + k.size(term.offset + ahead)
+            for start in range(0, lanes.count, ALIGNMENT // dtype.itemsize):
+                (first + start).prefetch()
+
+
 class _Evaluation:
     """What does not differ between lanes stays scalar."""
 
@@ -58,6 +73,7 @@ class _Evaluation:
         self.k, self.launch, self.lanes, self.given = k, launch, lanes, given
         self.values: list[Expr] = []
         self.vector_lookups: set[Symbol] = set()
+        self.runs: dict[Index, Expr] = {}  # whether a lookup's lanes are neighbours in order
 
     def run(self, formula: tuple[terms.Term, ...]) -> list[Expr]:
         for term in formula:
@@ -133,7 +149,7 @@ class _Evaluation:
         active = self.active(term.guards)
         mask = None if active is None else active.splat(count)
         if slope is None:
-            return base.gather(self.in_each_lane(term.offset), mask)
+            return self.gather(base, term.offset, mask)
         first, is_given = base + k.size(term.offset), self.launch.is_given(term.operand)
         if slope == 0:
             wanted = active.fold_lanes(operator.or_) if active is not None and term.guards else None
@@ -142,6 +158,8 @@ class _Evaluation:
             if active is not None and active.lanes > 1:
                 return first.load(count, mask)
             return self.unless_idle(first, active).load(count, unchanging=is_given)
+        if isinstance(slope, int) and is_short_stride(slope) and (mask is None or term.dtype.itemsize >= 4):
+            return first.load_strided(slope, count, mask)
         if dim.bounds(slope) != (0, 1):
             return first.gather(self.steps(slope), mask)
         # Whether this axis is broadcast is known only at run time.
@@ -151,6 +169,19 @@ class _Evaluation:
             result.value = first.load(count, mask)
         with repeated:
             result.value = self.unless_idle(first, None if mask is None else mask.fold_lanes(operator.or_)).load()
+        return result.value
+
+    def gather(self, base: Pointer, offset: Size, mask: Expr | None) -> Expr:
+        k, count, symbols = self.k, self.lanes.count, dim.symbols_of(offset)
+        found = next((each for each in self.runs if symbols & self.vector_lookups == {each}), None)
+        parts = dim.linear_in(offset, found) if found and mask is None and self.lanes.along not in symbols else None
+        if not found or not parts or parts[1] != 1:
+            return base.gather(self.in_each_lane(offset), mask)
+        result, (run, scattered) = k.variable(self.zeros().to(base.dtype).load(count)), k.branch(self.runs[found])
+        with run:
+            result.value = (base + (k.size(parts[0]) + k.symbols[found].lane(0))).load(count)
+        with scattered:
+            result.value = base.gather(self.in_each_lane(offset))
         return result.value
 
     def zeros(self) -> Pointer:
@@ -170,22 +201,32 @@ class _Evaluation:
         if slope == 1 or value.lanes == 1:
             if term.combine != "replace":
                 value = ARITHMETIC[term.combine](first.load(value.lanes, mask), value)
-            first.store(value, mask)
+            first.store_first(value, self.lanes.filled) if self.lanes.filled else first.store(value, mask)
         else:
             assert term.combine == "replace"
             first.scatter(self.steps(slope), value, mask)
         return value
 
     def look_up(self, term: terms.Lookup) -> Expr:
-        k, given, extent = self.k, self.values[term.value], self.k.size(term.index.extent)
-        position = select(given < 0, given + extent, given)
-        outside = position.to(UINT64) >= extent.to(UINT64)
-        active = self.active(term.guards)
-        wrong = outside if active is None else outside & active
-        with k.when(wrong.fold_lanes(operator.or_), likely=False):
-            culprit = select(wrong, given, -(2**63)).fold_lanes(greater_of)
-            self.launch.fail(term.check, culprit, extent)
-        k.symbols[term.index] = select(outside, 0, position)
+        given = self.values[term.value]
+        position = self.k.symbols[term.index] = given if term.check is None else self.checked(term, term.check, given)
         if position.lanes > 1:
             self.vector_lookups.add(term.index)
-        return k.symbols[term.index]
+            if term.has_runs:
+                is_run = position.equals(position.lane(0) + self.k.lane_numbers(position.lanes))
+                self.runs[term.index] = is_run.fold_lanes(operator.and_)
+        return position
+
+    def checked(self, term: terms.Lookup, check: int, given: Expr) -> Expr:
+        k, extent = self.k, self.k.size(term.index.extent)
+        result = k.variable(given)
+        with k.when(((given | (extent - 1 - given)) < 0).fold_lanes(operator.or_)):
+            position = select(given < 0, given + extent, given)
+            outside = position.to(UINT64) >= extent.to(UINT64)
+            active = self.active(term.guards)
+            wrong = outside if active is None else outside & active
+            with k.when(wrong.fold_lanes(operator.or_), likely=False):
+                culprit = select(wrong, given, -(2**63)).fold_lanes(greater_of)
+                self.launch.fail(check, culprit, extent)
+            result.value = select(outside, 0, position)
+        return result.value

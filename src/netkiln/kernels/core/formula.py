@@ -14,6 +14,7 @@ from typing import Any, TypeAlias
 from netkiln.base.dtypes import DType
 from netkiln.ir import Dim, Size, Symbol, dim
 from netkiln.ir.node import map_dims
+from netkiln.ops.elementwise import LIBM
 
 Guards: TypeAlias = tuple[Size, ...]  # hold where all are at least 0
 
@@ -83,8 +84,9 @@ class Lookup:
 
     index: Index
     value: int
-    check: int
+    check: int | None  # None if it is sure to be from 0 up and in range
     guards: Guards = ()
+    has_runs: bool = False  # whether neighbours are likely to look up neighbours
 
 
 @dataclass(frozen=True)
@@ -95,6 +97,8 @@ class Given:
 Term: TypeAlias = Load | Store | Literal | SizeOf | Holds | Apply | Lookup | Given
 
 _COSTS = {"exp": 8, "log": 12, "tanh": 10, "erf": 10, "power": 60, "sin": 16, "cos": 16, "divide": 3, "sqrt": 4}
+_COSTS |= dict.fromkeys(LIBM, 20)
+_WIDEST_STRIDE = 4  # up to which loading whole vectors and shuffling them beats a gather
 
 
 @dataclass(frozen=True)
@@ -117,6 +121,11 @@ class Formula:
     def is_contiguous_anywhere(self, along: Index) -> bool:
         return any(isinstance(term, Load | Store) and lane_slope(term.offset, along, 4) == 1 for term in self.terms)
 
+    def transposes(self, along: Index, across: Index) -> bool:
+        """Whether some access is contiguous across the vectors, and not along them."""
+        offsets = [term.offset for term in self.terms if isinstance(term, Load | Store)]
+        return any(lane_slope(each, across, 4) == 1 and lane_slope(each, along, 4) not in (0, 1) for each in offsets)
+
     def widest_vector(self, along: Index, lanes: int, most: int) -> int:
         """The most lanes that make no access less regular than `lanes` do. LLVM interleaves the vectors of a wide
         value, which keeps the CPU busy through a long chain of arithmetic."""
@@ -126,8 +135,19 @@ class Formula:
             lanes *= 2
         return lanes
 
+    def shuffles(self, along: Index) -> int:
+        """Roughly how many its loads with a short stride take."""
+        slopes = [lane_slope(term.offset, along, 4) for term in self.terms if isinstance(term, Load)]
+        return sum(abs(slope) for slope in slopes if isinstance(slope, int) and is_short_stride(slope))
+
+    @property
+    def widest_item(self) -> int:
+        """In bytes, of all that it loads and computes."""
+        typed = (term.dtype.itemsize if isinstance(term, Load | Literal | Apply) else 8 for term in self.terms[:-1])
+        return max(typed, default=8)
+
     def scattered_accesses(self, along: Index) -> int:
-        """How many loads and stores would be neither contiguous nor a single element, with lanes along `along`."""
+        """How many loads and stores would be gathers and scatters, with lanes along `along`."""
         varying: set[int] = set()
         looked_up: set[Symbol] = set()
         count = 0
@@ -135,12 +155,18 @@ class Formula:
             symbols = dim.symbols_of(*Formula((term,)).sizes())
             if isinstance(term, Load | Store):
                 slope = lane_slope(term.offset, along, 4)
-                count += slope is None or dim.bounds(slope)[1] > 1 or slope == -1 or not looked_up.isdisjoint(symbols)
+                is_spread = slope is None or dim.bounds(slope)[1] > 1 or dim.bounds(slope)[0] < 0
+                is_shuffled = isinstance(term, Load) and is_short_stride(slope)
+                count += (is_spread and not is_shuffled) or not looked_up.isdisjoint(symbols)
             used = term.arguments if isinstance(term, Apply) else (term.value,) if isinstance(term, Lookup) else ()
             if along in symbols or not looked_up.isdisjoint(symbols) or not varying.isdisjoint(used):
                 varying.add(position)
                 looked_up.update([term.index] if isinstance(term, Lookup) else [])
         return count
+
+
+def is_short_stride(slope: Size | None) -> bool:
+    return isinstance(slope, int) and (slope == -1 or 1 < slope <= _WIDEST_STRIDE)
 
 
 def _map_term(term: Term, change: Callable[[Dim], Any]) -> Term:

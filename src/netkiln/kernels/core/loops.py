@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from netkiln.base.dtypes import INT64, UINT64
 from netkiln.ir import Size, dim
+from netkiln.ir.dim import Call
 from netkiln.kernels.core.evaluate import Lanes, first_lanes
 from netkiln.kernels.core.formula import Formula, Index, index
 from netkiln.kernels.core.launch import Launch
@@ -14,6 +15,7 @@ from netkiln.lang import Expr, Kernel, lesser_of
 Indices = tuple[Index, ...]
 
 _PIECE = 4096  # the most elements of a row in one unit of parallel work
+_BAND_SHARE = 4  # short rows share a unit until they have that part of a piece, which spares finding each
 _STRIDED_COST = 1.6  # of vectors along another index than the last
 _BLOCK_SIDE = 16
 
@@ -35,6 +37,23 @@ def merge_indices(indices: Sequence[Index], formulas: Sequence[Formula]) -> tupl
     return tuple(merged) or (index("only", 1),), list(formulas)
 
 
+def split_repeats(indices: Sequence[Index], formula: Formula, least: int) -> tuple[Indices, Formula]:
+    """An index that addresses divide by at least `least`, as a tiling's do, becomes the quotient and the remainder."""
+    divisors: dict[Size, int] = {}
+    for atom in (atom for size in formula.sizes() for monomial in size.terms for atom in monomial):
+        if isinstance(atom, Call) and atom.function == "floordiv" and isinstance(atom.arguments[1], int):
+            divisors[atom.arguments[0]] = atom.arguments[1]
+    split: list[Index] = []
+    for each in indices:
+        divisor = divisors.get(each.dim, 0)
+        if divisor < least or each.extent % divisor != 0:
+            split.append(each)
+            continue
+        split += index(f"{each.name}q", each.extent // divisor), index(f"{each.name}r", divisor)
+        formula = formula.substitute({each: split[-2].at * divisor + split[-1].at})
+    return tuple(split), formula
+
+
 def _run_as_one(size: Size, outer: Index, inner: Index) -> bool:
     by_outer, by_inner = dim.linear_in(size, outer), dim.linear_in(size, inner)
     return by_outer is not None and by_inner is not None and by_outer[1] == by_inner[1] * inner.extent
@@ -43,7 +62,7 @@ def _run_as_one(size: Size, outer: Index, inner: Index) -> bool:
 def vector_cost(along: Index, formulas: Sequence[Formula], lanes: int) -> float:
     """Roughly the time for each element, if vectors run along `along`."""
     extent = along.extent if isinstance(along.extent, int) else 16 * lanes
-    per_vector = sum(formula.cost + lanes * formula.scattered_accesses(along) for formula in formulas)
+    per_vector = sum(each.cost + each.shuffles(along) + lanes * each.scattered_accesses(along) for each in formulas)
     return per_vector * -(-extent // lanes) / max(extent, 1)
 
 
@@ -85,7 +104,7 @@ def nested_loops(k: Kernel, indices: Sequence[Index]) -> Iterator[None]:
 def for_each_vector(
     k: Kernel, along: Index, lanes: int, body: Callable[[Lanes], object], span: tuple[Expr, Expr] | None = None
 ) -> None:
-    """Runs `body` on whole vectors, then on a masked one if elements are left. `span` starts on a whole vector."""
+    """Runs `body` on whole vectors, then on a masked one if the axis has more. `span` cuts no vector in two."""
     extent = along.extent
     start, stop = span or (0, extent)
     whole: Size | Expr = stop & -lanes if isinstance(stop, Expr) else stop // lanes * lanes
@@ -95,8 +114,9 @@ def for_each_vector(
     if extent % lanes != 0:
         k.symbols[along] = k.size(whole)
         left = k.size(stop) - k.symbols[along]
+        filled = extent % lanes if isinstance(extent, int) else None
         with k.when(left > 0):
-            body(Lanes(along, lanes, first_lanes(k, left, lanes)))
+            body(Lanes(along, lanes, first_lanes(k, k.size(filled or left), lanes), filled))
 
 
 @dataclass(frozen=True)
@@ -112,16 +132,19 @@ class Grid:
     @staticmethod
     def over(indices: Indices, along: Index, lanes: int, piece: int = _PIECE) -> "Grid":
         rows = tuple(each for each in indices if each is not along)
-        return Grid(rows, along, 1 if along.extent == 1 else lanes, piece)
+        band = 1
+        if rows and isinstance(along.extent, int) and 0 < along.extent < piece // _BAND_SHARE:
+            band = piece // _BAND_SHARE // along.extent
+        return Grid(rows, along, 1 if along.extent == 1 else lanes, piece, band)
 
     @property
     def pieces(self) -> Size:
         return dim.ceil_div(self.along.extent, self.piece)
 
-    def in_blocks(self, across: Index) -> "Grid":
+    def in_blocks(self, across: Index, piece: int = _BLOCK_SIDE) -> "Grid":
         """For a transposition: small blocks use the whole of each cache line that they touch."""
         rows = (*(each for each in self.rows if each is not across), across)
-        return Grid(rows, self.along, self.lanes, piece=_BLOCK_SIDE, band=_BLOCK_SIDE)
+        return Grid(rows, self.along, self.lanes, piece=piece, band=_BLOCK_SIDE)
 
     @property
     def _counts(self) -> list[Size]:

@@ -1,7 +1,7 @@
 """The loops along the depth around a microkernel, as functions that all layers call, each with its own epilogue."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from enum import Enum, auto
 from functools import partial
 from typing import Any
@@ -115,24 +115,27 @@ def _needs_parts(tile: Tile, steps: Size) -> bool:
     return is_float(tile.dtype) and dim.bounds(steps)[1] > 1.5 * _PART
 
 
-def listed_rows_product(module: Module, tile: Tile, rows: int, taps: Size, run: Size, streams: int) -> Function:
+def listed_rows_product(
+    module: Module, tile: Tile, rows: int, taps: Size, run: Size, streams: int, skips: bool = False
+) -> Function:
     """`multiply(table, panel, sums, taps, run, *ahead)`: `rows` rows times a panel of the right operand.
 
     A row comes in `taps` runs of `run` steps, and `table` has the address of each, `tile.rows` for each tap.
-    `sums` gets the result, row by row. `ahead` is what a `Prefetcher` takes.
+    `sums` gets the result, row by row. `ahead` is what a `Prefetcher` takes. If it `skips`, a tap whose first address
+    is 0 is left out.
     """
     unrolling, in_parts = Unrolling.of(tile, run), _needs_parts(tile, taps * run)
 
     def write(k: Kernel, table: Pointer, panel: Pointer, sums: Pointer, taps: Expr, run: Expr, *ahead: Any) -> None:
         product = _Product(Accumulators(k, tile, rows, unrolling), sums, stride=tile.columns, in_parts=in_parts)
         prefetcher = Prefetcher(streams, *ahead)
-        with k.loop(taps) as tap:
+        with k.loop(taps) as tap, k.when(table[tap * tile.rows].differs(0)) if skips else nullcontext():
             starts = [k.pointer(table[tap * tile.rows + row], tile.microkernel.left) for row in range(rows)]
             product.add_run(starts, panel + tap * run * tile.step_size, run, prefetcher)
         product.flush()
 
     parameters: Parameters = [*map(PointerTo, (INT64, tile.microkernel.right, tile.dtype)), INT64, INT64, *_AHEAD]
-    return module.function("multiply_tile", parameters, write, key=(tile, rows, unrolling, in_parts, streams))
+    return module.function("multiply_tile", parameters, write, key=(tile, rows, unrolling, in_parts, streams, skips))
 
 
 def lone_row_product(module: Module, tile: Tile) -> Function:
@@ -179,7 +182,9 @@ def strided_rows_product(module: Module, tile: Tile, run: Size, streams: int = 0
         for count in range(tile.rows, 0, -1):
             with k.loop_while(partial(needs, count)):
                 place = sums + done.value * stride
-                product = _Product(Accumulators(k, tile, count, unrolling), place, stride=stride, in_parts=in_parts)
+                # A short tile waits for its own sums, so unrolling it serves only the prefetcher.
+                own = unrolling if streams or 2 * count > tile.rows else Unrolling.NONE
+                product = _Product(Accumulators(k, tile, count, own), place, stride=stride, in_parts=in_parts)
                 starts = [left + (done.value + row) * left_stride for row in range(count)]
                 product.add_run(starts, panel, run, prefetcher)
                 product.flush()

@@ -11,16 +11,18 @@ from dataclasses import dataclass
 
 from netkiln.base.dtypes import INT64, UINT8
 from netkiln.base.lazy import cached_property
+from netkiln.base.limits import MAX_THREADS
 from netkiln.ir import Size, dim
 from netkiln.kernels.core.evaluate import Lanes, all_hold, evaluate
 from netkiln.kernels.core.formula import Formula, Index, Load
-from netkiln.kernels.core.launch import Launch
+from netkiln.kernels.core.launch import THREADS, Launch
 from netkiln.kernels.core.loops import Indices, count_of, nested_loops, set_indices, share, split_index
 from netkiln.kernels.gemm import calls
 from netkiln.kernels.gemm.tile import Tile
-from netkiln.lang import Expr, Kernel, Pointer, Target, greater_of, lesser_of
+from netkiln.lang import Expr, Kernel, Pointer, Target, greater_of, lesser_of, select
 
 _LEAST_BLOCK_TILES = 32  # in a block of rows, which repay reading the panels again
+_UNITS_PER_THREAD = 2
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,7 @@ class MatMul:
     tile: Tile
     target: Target
     streams_weights: bool = False  # whether a lone tile of rows leaves the threads a panel at a time
+    skips_padding: bool = False  # whether a tap is left out where all a tile's rows have it in the padding
     choice: Formula | None = None  # looks up an index of `panels`, by batch
 
     @property
@@ -51,13 +54,23 @@ class MatMul:
     def panel_size(self) -> Size:
         return self.depth * self.tile.step_size
 
+    @property
+    def has_tiles_to_spare(self) -> bool:
+        """Whether its rows alone keep any number of threads busy."""
+        return dim.bounds(count_of(self.batch) * self.row.extent)[0] >= MAX_THREADS * self.tile.rows // 2
+
     @cached_property
     def column_blocks(self) -> Size:
+        """As many as the cache needs, or more if the rows are too few to give each thread some units."""
         block_bytes = self.target.l2_bytes // self.target.tuning.l2_per_block
         fitting = block_bytes // self.panels.dtype.itemsize // dim.maximum(self.panel_size, 1)
         blocks = dim.ceil_div(self.panel_count, dim.maximum(fitting, 1))
         if not self.streams_weights:
-            return blocks
+            tiles = dim.maximum(count_of(self.batch) * dim.ceil_div(self.row.extent, self.tile.rows), 1)
+            for_threads = dim.ceil_div(_UNITS_PER_THREAD * (THREADS.dim - 1), tiles)
+            return (
+                blocks if self.has_tiles_to_spare else dim.maximum(blocks, dim.minimum(for_threads, self.panel_count))
+            )
         return dim.maximum(blocks, self.panel_count * dim.at_least(self.tile.rows, self.row.extent))
 
     @cached_property
@@ -141,6 +154,8 @@ class _Unit:
                 self._multiply_inline(panel.value)
         with k.when(panel.value < stop):
             table, sums = self._list_rows(), k.stack(tile.dtype, tile.rows * tile.columns)
+            if product.skips_padding:
+                self._mark_padding(table)
             with k.loop(stop, panel.value) as number:
                 self._multiply(table, number, sums)
                 self._apply_epilogue(sums, number)
@@ -165,6 +180,16 @@ class _Unit:
                 table[entry.value] = self._run_start().address
                 entry.value += product.tile.rows
         return table
+
+    def _mark_padding(self, table: Pointer) -> None:
+        k, product = self.k, self.product
+        assert product.padding is not None
+        padding = self.launch.operand(product.padding, UINT8).address
+        with k.loop(count_of(product.taps)) as tap:
+            runs, differences = table + tap * product.tile.rows, k.variable(0)
+            with k.loop(self.rows) as row:
+                differences.value |= runs[row] ^ padding
+            runs[0] = select(differences.value.equals(0), 0, runs[0])
 
     def _ahead(self, number: Expr, rows: int) -> tuple[int, Pointer, Expr, Expr]:
         """The `Prefetcher` for a tile of `rows` and one panel. Short tiles come only where there are few."""
@@ -199,7 +224,9 @@ class _Unit:
                     k.call(calls.lone_row_product(k.module, tile), row, panel, sums, k.size(self.product.run))
                 else:
                     streams, start, *pace = self._ahead(number, count)
-                    function = calls.listed_rows_product(k.module, tile, count, *sizes, streams)
+                    function = calls.listed_rows_product(
+                        k.module, tile, count, *sizes, streams, self.product.skips_padding
+                    )
                     k.call(function, table, panel, sums, *map(k.size, sizes), start, *pace)
 
     def _apply_epilogue(self, sums: Pointer, number: Expr) -> None:

@@ -82,11 +82,10 @@ def _cumulative(x: Value, combine: Reducer, axes: Sequence[int], exclusive: int,
     if len(axes) != 1:
         raise ModelError(f"it takes one axis, not {len(axes)}")
     (axis,) = axes
-    if reverse:
-        return ops.flip(_cumulative(ops.flip(x, axis), combine, axes, exclusive, 0), axis)
     if exclusive:
-        x = pad_axis(x, axis, 1, -1, identity_of(combine, x.dtype))
-    return ops.cumulative(x, combine, axis)
+        shift = -1 if reverse else 1
+        x = pad_axis(x, axis, shift, -shift, identity_of(combine, x.dtype))
+    return ops.cumulative(x, combine, axis, bool(reverse))
 
 
 @onnx_op(since=11)

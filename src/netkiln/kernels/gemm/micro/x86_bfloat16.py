@@ -4,7 +4,7 @@ from netkiln.base.dtypes import FLOAT32
 from netkiln.kernels.gemm.microkernel import Cpu, Microkernel
 from netkiln.lang import Expr
 from netkiln.lang.casts import BFLOAT16
-from netkiln.lang.instructions import as_bfloat, instruction
+from netkiln.lang.instructions import instruction
 
 
 class BFloat16Dot(Microkernel):
@@ -14,7 +14,7 @@ class BFloat16Dot(Microkernel):
     step_depth = 2
 
     def multiply_add(self, accumulator: Expr, left: Expr, right: Expr) -> Expr:
-        return instruction("x86.avx512bf16.dpbf16ps.512", FLOAT32, accumulator, as_bfloat(left), as_bfloat(right))
+        return instruction("x86.avx512bf16.dpbf16ps.512", FLOAT32, accumulator, left, right)
 
 
 VARIANTS = [BFloat16Dot(BFLOAT16, BFLOAT16)]
