@@ -33,7 +33,8 @@ def emulated(microkernel):
             accumulator = Microkernel.multiply_add(self, accumulator, left, right)
         return accumulator
 
-    portable = {"cpus": (), "multiply_add_steps": multiply_add_steps, "broadcaster": Microkernel.broadcaster}
+    portable = {"cpus": (), "multiply_add_steps": multiply_add_steps}
+    portable |= {name: getattr(Microkernel, name) for name in ("broadcaster", "add_steps", "sums")}
     return type("Emulated", (type(microkernel),), portable)(microkernel.left, microkernel.right)
 
 

@@ -1,4 +1,5 @@
 import itertools
+import re
 
 import numpy as np
 import pytest
@@ -6,6 +7,7 @@ import pytest
 import netkiln as nk
 from netkiln import ops
 from netkiln.base import dtypes
+from netkiln.ops.elementwise import LIBM
 from netkiln.ops.reference import evaluate
 from tests.support import each_width, graph_of, target_of
 
@@ -31,6 +33,38 @@ def test_a_polynomial_keeps_its_error_bound(function, width):
     with np.errstate(over="ignore"):
         exact[np.isinf(exact.astype(np.float32))] *= np.inf
     np.testing.assert_allclose(actual, exact, rtol=5e-7, atol=3e-45)
+
+
+RARER = ["tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh", "expm1", "log1p"]
+
+
+@pytest.mark.parametrize("width", ["scalar", "256"])
+@pytest.mark.parametrize(("dtype", "bound"), [("float32", 1e-6), ("float64", 2e-15)])
+def test_every_elementary_function_agrees_with_c_s_at_every_magnitude(dtype, bound, width):
+    unsigned = np.dtype(f"u{np.dtype(dtype).itemsize}")
+    every_magnitude = (np.arange(50_021, dtype=unsigned) * (np.iinfo(unsigned).max // 50_021)).view(dtype)
+    near_one = 1 + np.float32([-1, 1])[:, None] * 2.0 ** -np.arange(1, 24)
+    with np.errstate(all="ignore"):
+        x = np.concatenate([SPECIAL, every_magnitude, np.linspace(-10, 10, 20_001), *near_one]).astype(dtype)
+        names, given = [*RARER, "exp", "log", "tanh"], ops.placeholder("x", x.shape, dtype)
+        graph = graph_of(*((LIBM.get(name) or getattr(ops, name))(given) for name in names))
+        actual = nk.compile(graph, target=target_of(width)).run({"x": x})
+        for name, got in zip(names, actual.values(), strict=True):
+            exact = getattr(np, re.sub("^a", "arc", name))(x.astype(np.longdouble)).astype(dtype)
+            tiny = 4 * np.finfo(dtype).smallest_subnormal
+            np.testing.assert_allclose(got, exact, rtol=bound, atol=tiny, err_msg=name)
+            np.testing.assert_array_equal(np.signbit(got[exact == 0]), np.signbit(exact[exact == 0]), name)
+
+
+def test_a_power_has_c_s_special_cases_and_its_accuracy():
+    values = np.float32([*SPECIAL, 2, -2, 3, -3, 0.5, -0.5, 1.7, -1.7, 1.0000001, 0.9999999, 37.3, 2**24, 1e-20])
+    a, b = np.float32(list(itertools.product(values, repeat=2))).T
+    graph = graph_of(ops.placeholder("a", a.shape) ** ops.placeholder("b", b.shape))
+    with np.errstate(all="ignore"):
+        exact = (a.astype(np.float64) ** b).astype(np.float32)
+    actual = nk.compile(graph).run({"a": a, "b": b})["y0"]
+    np.testing.assert_allclose(actual, exact, rtol=2e-7, atol=2e-45)
+    np.testing.assert_array_equal(np.signbit(actual[exact == 0]), np.signbit(exact[exact == 0]))
 
 
 def all_codes(dtype):

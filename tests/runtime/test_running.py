@@ -4,12 +4,15 @@ import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import netkiln as nk
 from netkiln import ops
+from netkiln.formats.abi import POOL_VERSION
+from netkiln.lang.targets import host
 
 TABLE = np.random.default_rng(0).standard_normal((50, 256), np.float32)
 WEIGHTS = np.random.default_rng(1).standard_normal((256, 256), np.float32) / 16
@@ -135,6 +138,49 @@ for _ in range(10):
 print("done")
 """
     assert in_new_process(model, tmp_path, script) == "done\n"
+
+
+def test_two_calls_at_once_each_have_a_worker(model, tmp_path):
+    script = """
+import ctypes, threading
+from concurrent.futures import ThreadPoolExecutor
+from netkiln.base import system
+system.default_threads = lambda: 4
+expected, pool = [run(2, n) for n in (100, 150)], model.executable._code.pool
+pool.note_cores()
+word = ctypes.c_ssize_t
+Task, Parallel = ctypes.CFUNCTYPE(None, *[word] * 3), ctypes.CFUNCTYPE(None, *[word] * 5)
+parallel, all_four, met = Parallel(pool.parallel), threading.Barrier(4, timeout=30), {}
+
+@Parallel
+def watched(memory, function, arguments, tasks, threads):
+    caller = threading.get_ident()
+    def task(*given):
+        if threading.get_ident() not in met:  # each thread's first task waits until four are at work
+            met[threading.get_ident()] = caller
+            all_four.wait()
+        Task(function)(*given)
+    callback = Task(task)
+    parallel(memory, ctypes.cast(callback, ctypes.c_void_p).value, arguments, tasks, threads)
+
+pool.parallel = ctypes.cast(watched, ctypes.c_void_p).value
+model = nk.load(sys.argv[1], threads=2)
+results = list(ThreadPoolExecutor(2).map(run, (2, 2), (100, 150)))
+assert not all_four.broken and all((a == b).all() for a, b in zip(results, expected))
+print(sorted(list(met.values()).count(caller) for caller in set(met.values())))
+"""
+    assert in_new_process(model, tmp_path, script) == "[2, 2]\n"
+
+
+def test_a_file_with_an_older_pool_does_not_hold_back_a_new_model(model, tmp_path):
+    old = Path(__file__).parents[1] / "formats" / "stored" / f"version1-{host().architecture}.kiln"
+    model.save(tmp_path / "new.kiln")
+    script = f"""
+old, model = model.executable, nk.load({str(tmp_path / "new.kiln")!r})
+run()
+print(old._code.pool.version, model.executable._code.pool.version)
+"""
+    assert in_new_process(nk.load(old), tmp_path, script) == f"1 {POOL_VERSION}\n"
 
 
 def test_an_idle_model_uses_no_cpu(model, tmp_path):

@@ -67,10 +67,10 @@ class _Joined:
         for symbol in map(_Symbol._make, _SYMBOL.iter_unpack(contents[table][_SYMBOL.size :])):
             name = contents[names_at][symbol.name : contents[names_at].index(0, symbol.name)]
             keys.append(name if symbol.info >> 4 else object())
-            section = moved[symbol.section] if 0 < symbol.section < _RESERVED else symbol.section
+            home = moved[symbol.section] if 0 < symbol.section < _RESERVED else symbol.section
             info = symbol.info & 15 if symbol.visibility == _HIDDEN else symbol.info
-            if section or keys[-1] not in self.symbols:
-                self.symbols[keys[-1]] = symbol._replace(name=symbol.name + shift, info=info, section=section)
+            if home or keys[-1] not in self.symbols:
+                self.symbols[keys[-1]] = symbol._replace(name=symbol.name + shift, info=info, section=home)
         for old in kept:
             section = sections[old]._replace(name=sections[old].name + shift)
             if section.type == _RELA:
@@ -86,10 +86,10 @@ class _Joined:
         self.sections[_SYMBOLS] = self.sections[_SYMBOLS]._replace(info=local_count, entry_size=_SYMBOL.size)
         self.contents[_SYMBOLS] = b"".join(_SYMBOL.pack(*self.symbols[key]) for key in order)
         self.contents[_NAMES] = bytes(self.names)
-        for section, keys in self.keys.items():
-            relocations = np.frombuffer(self.contents[section], _RELOCATION).copy()
+        for place, keys in self.keys.items():
+            relocations = np.frombuffer(self.contents[place], _RELOCATION).copy()
             relocations["symbol"] = np.array([numbers[key] for key in keys])[relocations["symbol"]]
-            self.contents[section] = relocations.tobytes()
+            self.contents[place] = relocations.tobytes()
         body, headers = bytearray(_HEADER.size), [_SECTION.pack(*self.sections[0])]
         for each, data in zip(self.sections[1:], self.contents[1:], strict=True):
             body += bytes(-len(body) % max(each.alignment, 1))

@@ -1,9 +1,9 @@
 """Lowers the products and tables whose weights stay as stored: narrow, in blocks, tied, mapped or chosen by data.
 
-Products of one left operand and weights in blocks become one GEMM, which rounds it once and wakes the threads once.
+Products of one left operand, such as Q, K and V, become one GEMM, which rounds it once and wakes the threads once.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -29,6 +29,7 @@ from netkiln.passes.stored import Stored, is_row_lookup, nodes_within, table_of,
 
 _BYTES_AT_ONCE = 4 * 2**20  # of the source, as it is packed
 _LEAST_BLOCK = BLOCK // 2
+_LEAST_JOINED = 3  # products of other weights. They lose their epilogues, which attention makes up for as it reads
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -104,6 +105,7 @@ class _Lowering:
         tables = {each.identity for node in nodes if is_row_lookup(node) and (each := table_of(node.inputs[0]))}
         # By a matrix's identity, and by whether its left operand is rounded.
         self.places: dict[tuple[Hashable, bool], _Place] = {}
+        products = Counter(node.inputs[0] for node in nodes if node.op is MATMUL)
         groups: dict[Hashable, list[Stored]] = defaultdict(list)
         rows: dict[Hashable, Size] = {}
         taken: dict[tuple[Hashable, bool], Hashable] = {}
@@ -116,7 +118,7 @@ class _Lowering:
                 continue
             own = stored.identity, microkernel.left == INT8
             if own not in taken:
-                joins = stored.scales is not None and choice is None
+                joins = choice is None and (stored.scales is not None or products[left] >= _LEAST_JOINED)
                 taken[own] = (left, microkernel) if joins else (own, microkernel)
                 groups[taken[own]].append(stored)
             count = dim.product(left.shape[:-1]) if choice is None else left.shape[-2]

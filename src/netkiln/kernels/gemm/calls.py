@@ -78,11 +78,11 @@ class Accumulators:
 
     def flush(self, sums: Pointer, stride: Expr | int, adding: bool = False) -> None:
         """Moves the sums to memory, where rows are `stride` apart."""
-        for row, accumulators in enumerate(self.rows):
-            for vector, accumulator in enumerate(accumulators):
+        for row, values in enumerate(self.tile.microkernel.sums(self.rows)):
+            for vector, value in enumerate(values):
                 place = sums + stride * row + vector * self.tile.lanes
-                place.store(place.load(self.tile.lanes) + accumulator.value if adding else accumulator.value)
-                accumulator.value = self._zero
+                place.store(place.load(self.tile.lanes) + value if adding else value)
+                self.rows[row][vector].value = self._zero
 
 
 class _Product:

@@ -255,8 +255,8 @@ class _Unit:
                 starts = [start_of(row, tap) for row in range(tile.rows)]
                 panel = self._panel(number) + tap * k.size(run * tile.step_size)
                 accumulators.add_run(starts, panel, (k.constant(0), k.size(run)), ahead)
-            for row, sums in enumerate(accumulators.rows):
-                for vector, accumulator in enumerate(sums):
+            for row, sums in enumerate(tile.microkernel.sums(accumulators.rows)):
+                for vector, value in enumerate(sums):
                     k.symbols[product.row] = self.first_row + row
                     k.symbols[product.column] = number * tile.columns + vector * tile.lanes
-                    evaluate(k, self.launch, product.epilogue, Lanes(product.column, tile.lanes), accumulator.value)
+                    evaluate(k, self.launch, product.epilogue, Lanes(product.column, tile.lanes), value)

@@ -47,7 +47,7 @@ class Microkernel:
     cpus: ClassVar[tuple[Cpu, ...]] = ()  # any one of them; none stands for every CPU
     cost: ClassVar[float] = 1.0  # of one product, where that of a float32 multiply-add is 1
 
-    step_depth: ClassVar[int] = 1  # products to a lane in one step. Short numbers fill 32 bits, and are summed in 32
+    step_depth: ClassVar[int] = 1  # products to a lane in one step. Short numbers are summed in 32 bits
     unroll: ClassVar[int] = 4  # the most steps that `add_steps` is given at once
     read_streams: ClassVar[int] = 4  # into which a lone row splits its panel, as memory serves several faster than one
     steps_at_once: ClassVar[int] = 1  # if above 1, `multiply_add_steps` must be overridden
@@ -131,6 +131,10 @@ class Microkernel:
                 for weights, accumulator in zip(right, accumulators, strict=True):
                     accumulator.value = self.multiply_add_steps(accumulator.value, [*zip(left, weights, strict=True)])
 
+    def sums(self, tile: list[list[Variable]]) -> list[list[Expr]]:
+        """What the accumulators hold, as each row's vectors."""
+        return [[accumulator.value for accumulator in row] for row in tile]
+
     def broadcaster(self, rows: list[Pointer], first: Expr, count: int) -> Callable[[int, int], Expr]:
         """A function of a row and of a step after `first`, which gives that step's values in every lane."""
 
@@ -138,7 +142,8 @@ class Microkernel:
             values = (rows[row] + (first + step) * self.step_depth).load(self.step_depth)
             if self.step_depth == 1:
                 return values
-            return reinterpret(reinterpret(values, INT32).splat(first.k.target.lanes(INT32)), self.left)
+            word = np.dtype(f"i{self.step_depth * self.left.itemsize}")
+            return reinterpret(reinterpret(values, word).splat(first.k.target.lanes(INT32)), self.left)
 
         return broadcast
 

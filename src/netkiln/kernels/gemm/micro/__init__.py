@@ -13,6 +13,7 @@ from netkiln.lang import Target
 _FAMILIES = [
     "neon_fma",
     "neon_dot",
+    "neon_matrix",
     "x86_bfloat16",
     "x86_vnni",
     "x86_byte_pairs",
