@@ -83,7 +83,7 @@ def _store(key: str, artifact: Artifact, *, evict: bool) -> None:
     with suppress(FileError, OSError):
         folder().mkdir(mode=0o700, parents=True, exist_ok=True)
         path = folder() / f"{key}.kiln"
-        kiln.write(artifact, path)
+        kiln.write(artifact, path, is_durable=False)  # a damaged entry fails its checksum, and is made again
         _mark_used(path)
         if evict:
             _evict()

@@ -11,7 +11,7 @@ from netkiln.api.sources import ModelSource, OnnxSource, Request, Shapes, Source
 from netkiln.base.dtypes import DType, as_dtype
 from netkiln.base.errors import InputError, UnsupportedError
 from netkiln.base.limits import MAX_SIZE
-from netkiln.base.pages import release_free_memory
+from netkiln.base.pages import collecting_rarely, release_free_memory
 from netkiln.compiler import Build
 from netkiln.formats.kiln import Artifact
 from netkiln.frontends.deferred import Undecided
@@ -74,7 +74,8 @@ def _build(
         key = compile_cache.key(source.digest, target, precision.name, request.ingredients())
 
     def build() -> Artifact:
-        artifact = Build(graph_of(source, request), target, precision).artifact()
+        with collecting_rarely():
+            artifact = Build(graph_of(source, request), target, precision).artifact()
         if artifact.weights.nbytes >= _WORTH_COLLECTING:
             release_free_memory()  # a graph's nodes and values are cycles, and hold every stage's weights
         return artifact

@@ -5,6 +5,7 @@ import os
 import sys
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from importlib import metadata
 from pathlib import Path
@@ -15,6 +16,7 @@ from onnx import ModelProto
 
 from netkiln.api.checkpoints import CheckpointSource
 from netkiln.api.hub import local_file
+from netkiln.base import system
 from netkiln.base.dtypes import Array
 from netkiln.base.errors import FileError, InputError
 from netkiln.base.extras import missing_extra
@@ -34,6 +36,9 @@ if TYPE_CHECKING:
 
 ModelSource: TypeAlias = "PathLike | ModelProto | ExportedProgram | Graph"
 Shapes: TypeAlias = Mapping[str, Sequence[int | str]]
+
+_HASHED_AT_ONCE = 2**20
+_MOST_HASHERS = 8
 
 
 @dataclass(frozen=True)
@@ -148,8 +153,14 @@ def _is_zip(path: PathLike) -> bool:
 
 
 def _file_digest(path: PathLike) -> str:
-    with reading(path) as file:
-        return str(hashlib.file_digest(file, "sha256").hexdigest())  # type: ignore[call-overload]
+    """Of the digests of its pieces, which several cores can make."""
+
+    def of_piece(start: int) -> bytes:
+        return hashlib.sha256(os.pread(file.fileno(), _HASHED_AT_ONCE, start)).digest()
+
+    with reading(path) as file, ThreadPoolExecutor(min(system.default_threads(), _MOST_HASHERS)) as threads:
+        starts = range(0, os.fstat(file.fileno()).st_size, _HASHED_AT_ONCE)
+        return hashlib.sha256(b"".join(threads.map(of_piece, starts))).hexdigest()
 
 
 Source: TypeAlias = GraphSource | OnnxSource | TorchSource | CheckpointSource

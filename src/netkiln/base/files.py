@@ -46,8 +46,11 @@ def reading(path: PathLike) -> Iterator[BinaryIO]:
 
 
 @contextmanager
-def writing(path: PathLike) -> Iterator[BinaryIO]:
-    """Opens a file that replaces `path` when the block ends well. Until then, `path` stays as it was."""
+def writing(path: PathLike, *, is_durable: bool = True) -> Iterator[BinaryIO]:
+    """Opens a file that replaces `path` when the block ends well. Until then, `path` stays as it was.
+
+    Unless it `is_durable`, a power cut may leave it damaged.
+    """
     _check_path(path)
     final = Path(os.path.realpath(path))
     try:
@@ -62,7 +65,8 @@ def writing(path: PathLike) -> Iterator[BinaryIO]:
                     os.chmod(draft, stat.S_IMODE(final.stat().st_mode))
                 yield file
                 file.flush()
-                os.fsync(file.fileno())
+                if is_durable:
+                    os.fsync(file.fileno())
             os.replace(draft, final)
     except OSError as error:
         raise FileError(f"cannot write '{path}': {error.strerror or error}") from None

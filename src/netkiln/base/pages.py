@@ -6,6 +6,7 @@ import mmap
 import tempfile
 import weakref
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -17,6 +18,7 @@ LEAST_SPILLED = 64 * 2**20  # bytes of a model's weights. With fewer, a few copi
 _ALIGNMENT = 64
 _PIECE = 8 * 2**20
 _HUGE_PAGE = 2 * 1024 * 1024
+_RARE_THRESHOLD = 200_000  # new objects
 
 _mapped: weakref.WeakValueDictionary[int, Array] = weakref.WeakValueDictionary()
 
@@ -106,6 +108,20 @@ def release_free_memory() -> None:
     """Frees what only cycles hold, such as a graph's weights, and hands the heap's free pages back."""
     gc.collect()
     system.trim_heap()
+
+
+@contextmanager
+def collecting_rarely() -> Iterator[None]:
+    """For work that makes many objects that live on, which Python's collector would go over again and again."""
+    before = gc.get_threshold()
+    is_first = 0 < before[0] < _RARE_THRESHOLD  # of the threads that ask
+    if is_first:
+        gc.set_threshold(_RARE_THRESHOLD, *before[1:])
+    try:
+        yield
+    finally:
+        if is_first:
+            gc.set_threshold(*before)
 
 
 def mapped_length(nbytes: int) -> int:

@@ -3,6 +3,9 @@
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
+
+_show_stage: ContextVar[Callable[[str], None] | None] = ContextVar("show_stage", default=None)
 
 
 @contextmanager
@@ -15,4 +18,20 @@ def spinner(activity: str) -> Iterator[Callable[[str], None]]:
     from rich.text import Text
 
     with Console(file=sys.stderr).status(Text(activity)) as status:
-        yield lambda activity: status.update(Text(activity))
+
+        def name_next(next_activity: str) -> None:
+            nonlocal activity
+            activity = next_activity
+            status.update(Text(activity))
+
+        token = _show_stage.set(lambda stage: status.update(Text(f"{activity}: {stage}" if stage else activity)))
+        try:
+            yield name_next
+        finally:
+            _show_stage.reset(token)
+
+
+def show_stage(stage: str) -> None:
+    """Beside this thread's spinner, if it has one. An empty stage takes the last one away."""
+    if show := _show_stage.get():
+        show(stage)

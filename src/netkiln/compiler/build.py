@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 from netkiln.base.dtypes import FLOAT32, DType
 from netkiln.base.lazy import cached_property
+from netkiln.base.spinner import show_stage
 from netkiln.compiler.fuse import fuse
 from netkiln.compiler.lower import lower
 from netkiln.compiler.plan import plan
@@ -24,8 +25,10 @@ class Build:
     def __init__(self, graph: Graph, target: Target, precision: DType = FLOAT32) -> None:
         verify_interface(graph)
         self.target = target
+        show_stage("optimising the graph")
         self.optimised = optimise(graph, keeps_narrow=True)
         self.lowered = lower(self.optimised, target, precision)
+        show_stage("choosing kernels")
         self.fused = fuse(self.lowered, target)
         self.selected = select(self.fused, target)
         self.planned = plan(self.selected, target)
@@ -34,6 +37,7 @@ class Build:
     def emitted(self) -> "Emitted":
         from netkiln.compiler.emit import emit  # which loads LLVM, and planning can do without
 
+        show_stage("writing kernels")
         return emit(self.planned)
 
     def manifest(self) -> Manifest:

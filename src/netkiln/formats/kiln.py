@@ -156,14 +156,14 @@ def is_kiln(path: PathLike) -> bool:
     return found
 
 
-def write(artifact: Artifact, path: PathLike) -> None:
+def write(artifact: Artifact, path: PathLike, *, is_durable: bool = True) -> None:
     sections = [_encode(artifact.manifest), artifact.code, artifact.pool_code, artifact.texts]
     front = b"".join([_LENGTHS[VERSION].pack(*map(len, sections), artifact.weights.nbytes), *sections])
     front += bytes(-(_START.size + len(front)) % _PAGE)
     checksum = zlib.crc32(front)
     for piece in in_pieces(artifact.weights):
         checksum = zlib.crc32(piece.data, checksum)
-    with writing(path) as file:
+    with writing(path, is_durable=is_durable) as file:
         file.write(_START.pack(MAGIC, VERSION, checksum) + front)
         file.writelines(piece.data for piece in in_pieces(artifact.weights))
 

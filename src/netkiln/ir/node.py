@@ -104,6 +104,8 @@ class Node:
         """The same operation on other values of the same types."""
         node = Node(self.op, inputs, {**self.attrs, **attrs}, [value.type for value in self.outputs])
         node.origin, node.requirements = self.origin, self.requirements
+        if not attrs and "symbols" in vars(self):
+            node.symbols = self.symbols
         for old, new in zip(self.outputs, node.outputs, strict=True):
             new.name = old.name
         return node

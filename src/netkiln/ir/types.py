@@ -123,6 +123,8 @@ class Needs:
     def broadcast(self, *shapes: Shape) -> Shape:
         """The shape that NumPy's broadcasting gives."""
         rank = max(map(len, shapes))
+        if len(whole := {shape for shape in shapes if shape}) == 1:
+            return whole.pop()
         result = []
         for sizes in zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True):
             if len({size for size in sizes if isinstance(size, int)} - {1}) > 1:

@@ -8,13 +8,14 @@ from netkiln.formats.abi import Context
 from netkiln.ir import Size, dim
 from netkiln.kernels.core import loops
 from netkiln.kernels.core.evaluate import SCALAR, Lanes, evaluate
-from netkiln.kernels.core.formula import Formula, Index, Store
+from netkiln.kernels.core.formula import Formula, Index, Lookup, Store
 from netkiln.kernels.core.launch import Launch
 from netkiln.kernels.core.loops import Grid, Indices, count_of, for_each_vector
 from netkiln.kernels.transpose import Transpose
 from netkiln.lang import Kernel, Target, lesser_of
 
 _SHORT_ROW = 64  # its scattered accesses stay in the cache without blocking
+_LOOKUP_BLOCK = 64, 8  # rows and columns. More columns of int64 indices may all fall in one set of the cache
 _LONG_CHAIN = 10  # the cost of a formula from which two vectors at once keep the CPU busier
 _LONG_ROW = 4  # wide vectors
 
@@ -49,7 +50,9 @@ class Map:
         grid = Grid.over(indices, along, _lanes_for(formula, along, target))
         across = next((each for each in reversed(grid.rows) if formula.transposes(along, each)), None)
         if across and dim.bounds(along.extent)[1] > _SHORT_ROW:
-            if formula.scattered_accesses(along):
+            if formula.scattered_accesses(along) and any(isinstance(term, Lookup) for term in formula.terms):
+                grid = grid.in_blocks(across, max(grid.lanes, _LOOKUP_BLOCK[1]), _LOOKUP_BLOCK[0])
+            elif formula.scattered_accesses(along):
                 grid = grid.in_blocks(across)
             elif formula.shuffles(along):
                 grid = grid.in_blocks(across, grid.piece)

@@ -4,15 +4,16 @@ import ctypes
 import os
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import llvmlite.binding as llvm
 from llvmlite.binding import ffi
 
 from netkiln.base import system
+from netkiln.base.spinner import show_stage
 from netkiln.lang import elf
 from netkiln.lang.module import Module
 from netkiln.lang.target import Target
@@ -37,9 +38,16 @@ def compiling(module: Module) -> Iterator[Callable[[], bytes]]:
     threads = ThreadPoolExecutor(min(system.default_threads(), _MOST_THREADS), "netkiln-compile")
     try:
         parts = {text: threads.submit(_generate, text, target) for text in sorted(texts, key=len, reverse=True)}
-        yield lambda: elf.join([parts[text].result() for text in texts]) if texts[1:] else parts[texts[0]].result()
+        yield partial(_joined, [parts[text] for text in texts])
     finally:
         threads.shutdown(wait=False, cancel_futures=True)
+
+
+def _joined(parts: list[Future[bytes]]) -> bytes:
+    for done, _ in enumerate(as_completed(parts), 1):
+        show_stage(f"generating code, {done} of {len(parts)} parts" if done < len(parts) else "")
+    objects = [each.result() for each in parts]
+    return elf.join(objects) if len(objects) > 1 else objects[0]
 
 
 def assembly(module: Module) -> str:
@@ -69,11 +77,13 @@ def _optimise(parsed: Any, machine: Any) -> None:
     # Kernels spell out their vectors and their unrolling.
     options.loop_vectorization = options.slp_vectorization = False
     options.loop_interleaving = options.loop_unrolling = False
-    with llvm.create_pass_builder(machine, options) as passes, passes.getModulePassManager() as manager:
-        _unlocked(ffi.lib.LLVMPY_RunNewModulePassManager, manager, parsed, passes)
-        # Closing it frees nothing: in llvmlite 0.50 a base class's empty `_dispose` hides the real one.
-        llvm.newpassmanagers.NewPassManager._dispose(manager)
-        manager.detach()
+    # Nothing is inlined, so the passes over a whole module would find nothing to do.
+    for function in (each for each in parsed.functions if not each.is_declaration):
+        with llvm.create_pass_builder(machine, options) as passes, passes.getFunctionPassManager() as manager:
+            _unlocked(ffi.lib.LLVMPY_RunNewFunctionPassManager, manager, function, passes)
+            # Closing it frees nothing: in llvmlite 0.50 a base class's empty `_dispose` hides the real one.
+            llvm.newpassmanagers.NewPassManager._dispose(manager)
+            manager.detach()
 
 
 def _unlocked(function: Any, *arguments: object) -> Any:

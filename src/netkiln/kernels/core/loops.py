@@ -141,10 +141,10 @@ class Grid:
     def pieces(self) -> Size:
         return dim.ceil_div(self.along.extent, self.piece)
 
-    def in_blocks(self, across: Index, piece: int = _BLOCK_SIDE) -> "Grid":
+    def in_blocks(self, across: Index, piece: int = _BLOCK_SIDE, band: int = _BLOCK_SIDE) -> "Grid":
         """For a transposition: small blocks use the whole of each cache line that they touch."""
         rows = (*(each for each in self.rows if each is not across), across)
-        return Grid(rows, self.along, self.lanes, piece=piece, band=_BLOCK_SIDE)
+        return Grid(rows, self.along, self.lanes, piece=piece, band=band)
 
     @property
     def _counts(self) -> list[Size]:
