@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -140,6 +141,9 @@ class Expr:
 
     def fold_lanes(self, combine: Callable[[Expr, Expr], Expr]) -> Expr:
         """Combines the lanes pairwise into a scalar."""
+        if self.dtype == BOOL and self.lanes > 1 and combine in (operator.or_, operator.and_):
+            name = f"llvm.vector.reduce.{combine.__name__[:-1]}.{mangled(BOOL, self.lanes)}"
+            return Expr(self.k, self.k.call_raw(name, "i1", [self.typed], is_pure=True), BOOL)
         vector = self
         while vector.lanes > 1:
             half = vector.lanes // 2

@@ -115,7 +115,23 @@ class Kernel:
 
     def branch(self, condition: Expr) -> tuple[AbstractContextManager[None], AbstractContextManager[None]]:
         """Two blocks to enter in turn: the one for true, and the one for false."""
-        return self.when(condition), self.when(~condition)
+        writer = self.writer
+        first, second, after = writer.name(), writer.name(), writer.name()
+
+        @contextmanager
+        def block(label: str) -> Iterator[None]:
+            assert writer.is_open == (label == first), "the blocks come in turn"
+            if label == first:
+                writer.end_block(f"br {condition.typed}, label %{first}, label %{second}")
+            writer.start_block(label)
+            with writer.perhaps():
+                yield
+            if writer.is_open:
+                writer.end_block(f"br label %{after}")
+            if label == second:
+                writer.start_block(after)
+
+        return block(first), block(second)
 
     def call(self, callee: Function | Pointer | str, *arguments: Expr | Pointer, returns: DType | None = None) -> Expr:
         """Calls a function of this module, one at an address, or one of the C library by name."""

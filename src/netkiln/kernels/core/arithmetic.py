@@ -4,7 +4,7 @@ import operator
 from collections.abc import Callable
 from functools import partial
 
-from netkiln.base.dtypes import BOOL, UINT8, DType
+from netkiln.base.dtypes import BOOL, FLOAT32, INT32, INT64, UINT8, DType
 from netkiln.lang import Expr, elementary, functions, greater_of, lesser_of, select
 from netkiln.lang.expr import alike, intrinsic
 from netkiln.ops.elementwise import LIBM
@@ -40,8 +40,11 @@ def _power(base: Expr, exponent: Expr) -> Expr:
 
 
 def _keeping_nan(choose: Callable[[Expr, Expr], Expr], a: Expr, b: Expr) -> Expr:
-    """LLVM drops the test when `b` is a constant."""
-    return select(b.differs(b), b, choose(a, b)) if a.is_float else choose(a, b)
+    """`choose` keeps a NaN in `a`. One in `b` sets every bit, and LLVM drops that test when `b` is a constant."""
+    if not a.is_float:
+        return choose(a, b)
+    bits = INT32 if a.dtype == FLOAT32 else INT64
+    return (choose(a, b).bits_as(bits) | -b.differs(b).to(bits)).bits_as(a.dtype)
 
 
 def _shift(shift: Callable[[Expr, Expr], Expr], x: Expr, count: Expr) -> Expr:
