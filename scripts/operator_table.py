@@ -24,8 +24,11 @@ that uses any other operator is refused before compiling starts, with a list of 
 ## Types
 
 Tensors may be bool, any integer type, float16, bfloat16, float32 or float64. The 8-, 6-, 4- and 2-bit types are
-storage: they can be cast, moved and quantized. Strings and complex numbers are refused. Sequences and optionals work
-inside a graph, but not as its inputs or outputs.
+storage: they can be cast, moved and quantized. Complex numbers are refused.
+
+Strings can be moved, compared and looked up, as labels and categories are. An operator that reads their text is refused, and
+so is a string in a subgraph or a function. [Strings, dictionaries and sequences](python.md#strings-dictionaries-and-sequences)
+says how they are passed.
 
 Float16 values stay in float32 between operators, in subgraphs too, so a norm that is written out does not overflow.
 They are rounded at a Cast to float16, at the model's outputs, around QuantizeLinear, DequantizeLinear and
@@ -49,9 +52,11 @@ include all that `quantize_dynamic` writes by default. These features are refuse
 | GroupQueryAttention | A quantized cache, and `sliding_window_cache` |
 | RotaryEmbedding | `is_packed_batching`, and a `scale` other than 1 |
 | MatMulNBits | `weight_prepacked` |
+| MoE, QMoE | `use_sparse_mixer`, `swiglu_limit_after_activation`, the activations `relu2` and `geglu`, and weights other than integers of 2, 4 or 8 bits |
 
 With `rotary_embedding_dim` and caches of half the head size, RotaryEmbedding reads them as ONNX Runtime's CPU does: as
-one run of rows that are each half of `rotary_embedding_dim` long.
+one run of rows that are each half of `rotary_embedding_dim` long. As there too, QMoE without `router_weights` always
+normalizes its experts' shares. MatMulBnb4's weights are widened to floats when the model compiles.
 
 ## What a run may decide
 
@@ -71,6 +76,7 @@ one run of rows that are each half of `rotary_embedding_dim` long.
 | Cast from a float that an integer type cannot hold | It saturates, and NaN gives 0. The 4- and 2-bit types follow the installed ml_dtypes. |
 | Atan(y / x), with pi added or subtracted by the signs of x and y, as PyTorch exports atan2 | It is atan2: 0 or ±pi at the origin, not NaN, and a zero's sign picks the side. |
 | MatMulNBits with `g_idx` and packed zero points | The zero points count. ONNX Runtime's CPU ignores them. |
+| TreeEnsembleClassifier with two classes | The label is the class with the higher score. ONNX Runtime's may not be, if both classes have weights, or if no weight is negative under `LOGISTIC`. |
 | Random operators | The distributions are ONNX's; the draws are netkiln's own. |
 
 ## Limits

@@ -17,6 +17,7 @@ from netkiln.text import TextModel
 
 PINNED = Path(__file__).with_name("public_interface.txt")
 MODULES = ["", ".ops", ".params", ".onnx_backend", ".extend", ".torch", ".torch.fused", ".serve.cluster", ".text"]
+MODULES += [".onnxruntime"]
 CLASSES = [nk.Model, Board, Session, TextModel]
 FOR_KERNELS = [
     *(lang.Kernel.constant, lang.Kernel.lane_numbers, lang.Kernel.loop, lang.Kernel.variable, lang.Kernel.when),

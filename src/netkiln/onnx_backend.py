@@ -13,7 +13,8 @@ from netkiln.base.dtypes import Array, as_dtype
 from netkiln.base.errors import Error, InputError, UnsupportedError
 from netkiln.frontends.deferred import Undecided
 from netkiln.frontends.onnx import import_model
-from netkiln.frontends.onnx.library import NEWEST_OPSET
+from netkiln.frontends.onnx.containers import container_inputs
+from netkiln.frontends.onnx.library import NEWEST_OPSET, Library, opsets_of
 
 __all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 
@@ -49,8 +50,9 @@ def _by_name(inputs: Inputs, *name_lists: Sequence[str]) -> dict[str, Array]:
     raise InputError(f"the model takes {len(name_lists[0])} inputs ({', '.join(name_lists[0])}), not {len(arrays)}")
 
 
-def _as_array(data: ArrayLike | TensorProto) -> Array:
-    return numpy_helper.to_array(data) if isinstance(data, TensorProto) else np.asarray(data)
+def _as_array(data: ArrayLike | TensorProto) -> Any:
+    """The model converts the rest, since a list may be a sequence and None an empty optional."""
+    return numpy_helper.to_array(data) if isinstance(data, TensorProto) else data
 
 
 class Backend(base.Backend):
@@ -61,7 +63,10 @@ class Backend(base.Backend):
     @classmethod
     def is_compatible(cls, model: ModelProto, device: str = "CPU", **kwargs: Any) -> bool:
         try:
-            import_model(model)
+            if container_inputs(model):  # only their operators can be judged before a run
+                Library(model).check_support(model.graph.node, opsets_of(model.opset_import))
+            else:
+                import_model(model)
         except Error as error:
             if not isinstance(error, Undecided):
                 return False
@@ -78,7 +83,8 @@ class Backend(base.Backend):
         cls, node: NodeProto, inputs: Inputs, device: str = "CPU", outputs_info: object = None, **kwargs: Any
     ) -> tuple[Array, ...]:
         """Runs one node, in the newest opset unless `opset_version` is given."""
-        arrays = _by_name(inputs, [name for name in node.input if name])
+        named = _by_name(inputs, [name for name in node.input if name])
+        arrays = {name: np.asarray(each) for name, each in named.items()}
         declared = [
             helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(as_dtype(array.dtype)), array.shape)
             for name, array in arrays.items()

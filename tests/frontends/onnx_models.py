@@ -115,9 +115,21 @@ def run_onnx_reference(model, inputs):
 
 
 def assert_same(actual, expected, rtol=1e-4, atol=1e-5):
-    """Compares two lists of arrays: floats within the tolerances, and all else exactly."""
+    """Compares two lists of results: floats within the tolerances, and all else exactly."""
     assert len(actual) == len(expected)
-    for ours, theirs in zip(actual, map(np.asarray, expected), strict=True):
+    for ours, theirs in zip(actual, expected, strict=True):
+        if ours is None:
+            assert theirs is None
+            continue
+        if isinstance(ours, dict):
+            assert list(ours) == list(theirs)
+            ours, theirs = np.array(list(ours.values())), np.array(list(theirs.values()))
+        if isinstance(ours, list):
+            assert isinstance(theirs, list)
+            assert_same(ours, theirs, rtol, atol)
+            continue
+        theirs = np.asarray(theirs)
+        theirs = theirs.astype(object) if theirs.dtype.kind == "U" else theirs
         assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
         if dtypes.is_float(ours.dtype):
             np.testing.assert_allclose(ours.astype(np.float64), theirs.astype(np.float64), rtol, atol)

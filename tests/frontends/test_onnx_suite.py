@@ -4,7 +4,6 @@ import tomllib
 import warnings
 from pathlib import Path
 
-import numpy as np
 import onnx
 import pytest
 from onnx.backend.test.case.node import collect_testcases
@@ -32,14 +31,14 @@ def results(name, runner=run):
     case = CASES[name]
     ((inputs, expected),) = case.data_sets
     feed = {info.name: as_array(data) for info, data in zip(case.model.graph.input, inputs, strict=True)}
-    return runner(case.model, feed), [np.asarray(as_array(data)) for data in expected]
+    return runner(case.model, feed), [as_array(data) for data in expected]
 
 
 def assert_passes(name, actual, expected):
     assert len(actual) == len(expected)
     for ours, theirs in zip(actual, expected, strict=True):
         # ONNX's own runner allows bfloat16 two units in the last place.
-        rtol = max(CASES[name].rtol, 2**-6 if theirs.dtype.name == "bfloat16" else 0)
+        rtol = max(CASES[name].rtol, 2**-6 if str(getattr(theirs, "dtype", "")) == "bfloat16" else 0)
         assert_same([ours], [theirs], rtol, CASES[name].atol)
 
 
@@ -48,6 +47,7 @@ def test_the_exceptions_are_few_and_real():
     assert set(LISTED) <= set(CASES)
     assert len(LISTED) == len(set(LISTED))
     assert len(PASSING) >= 1750
+    assert len(UNSUPPORTED) <= 30
 
 
 @pytest.mark.parametrize("name", PASSING)

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import netkiln as nk
 from netkiln import ops
-from netkiln.ops.reduction import top_indices
+from netkiln.ops.reduction import scan, top_indices
 from netkiln.ops.reference import evaluate
 from tests.support import check, each_width, graph_of, kinds_in, weights
 
@@ -15,9 +15,9 @@ from tests.support import check, each_width, graph_of, kinds_in, weights
 @each_width
 def test_columns_are_swept_a_few_rows_at_a_time(width):
     x, tall = ops.placeholder("x", [3, 301, 2100]), ops.placeholder("tall", [77, 2, 131], "int32")
-    sums = [ops.cumulative(x, "add", 1, reverse) for reverse in (False, True)]
+    sums = [scan(x, "add", 1, reverse) for reverse in (False, True)]
     others = ops.reduce_sum(x, 1), ops.reduce_max(x, [0, 1]), ops.cumulative(tall, "maximum", 0)
-    model = check(graph_of(*sums, *others, ops.cumulative(tall, "add", 2, reverse=True)), width=width)
+    model = check(graph_of(*sums, *others, scan(tall, "add", 2, reverse=True)), width=width)
     assert {"ReduceColumns", "CumulativeColumns"} <= set(kinds_in(model))
 
 

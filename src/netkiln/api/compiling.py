@@ -5,16 +5,18 @@ from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 
 from netkiln.api import cache as compile_cache
+from netkiln.api.containers import ContainerModel
 from netkiln.api.model import CompiledModel, Model, thread_count
 from netkiln.api.on_demand import OnDemandModel
 from netkiln.api.sources import ModelSource, OnnxSource, Request, Shapes, Source, graph_of, open_source
-from netkiln.base.dtypes import DType, as_dtype
+from netkiln.base.dtypes import FLOAT32, DType, as_dtype
 from netkiln.base.errors import InputError, UnsupportedError
 from netkiln.base.limits import MAX_SIZE
 from netkiln.base.pages import collecting_rarely, release_free_memory
 from netkiln.compiler import Build
 from netkiln.formats.kiln import Artifact
 from netkiln.frontends.deferred import Undecided
+from netkiln.frontends.onnx.containers import container_inputs
 from netkiln.lang import targets
 from netkiln.lang.target import Target
 from netkiln.passes.block_quantize import bits_of
@@ -47,13 +49,24 @@ def compile(
     """
     cpu, request = target_for(target, precision), make_request(shapes, outputs, weights=weights, state=state)
     threads, source = thread_count(threads), open_source(model)
-    options = cpu, as_dtype(precision), threads, cache
+    return _compile(source, (cpu, as_dtype(precision), threads, cache), request, is_for_host=target == "host")
+
+
+def compile_onnx(source: OnnxSource, threads: int | None) -> Model:
+    """With all the defaults."""
+    return _compile(source, (targets.host(), FLOAT32, thread_count(threads), True), Request(), is_for_host=True)
+
+
+def _compile(source: Source, options: tuple[Target, DType, int, bool], request: Request, is_for_host: bool) -> Model:
+    if is_for_host and isinstance(source, OnnxSource) and container_inputs(source.proto):
+        build = partial(_compile, options=options, request=request, is_for_host=True)
+        return ContainerModel(source.whole(), request.outputs, build)
     try:
         return _build(source, *options, request)
     except Undecided as undecided:
-        if state is not None:
+        if request.state is not None:
             raise Undecided(f"{undecided}. A model with state needs that at compile time: give `shapes`.") from None
-        if target != "host" or not isinstance(source, OnnxSource):
+        if not is_for_host or not isinstance(source, OnnxSource):
             raise Undecided(f"{undecided}. Such a model compiles only for the target 'host', as it runs.") from None
         source = source.whole()
         return OnDemandModel(source, request, undecided, partial(_build, source, *options))

@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NoReturn
 
 from netkiln.api.hub import local_file
@@ -15,6 +16,7 @@ from netkiln.base.limits import MAX_THREADS
 from netkiln.base.pages import in_pieces, is_mapped, joined
 from netkiln.formats import kiln
 from netkiln.formats.kiln import Artifact, TensorInfo
+from netkiln.runtime.edges import EdgeMapper
 from netkiln.runtime.executable import Executable
 from netkiln.runtime.session import Callee, Session, step_sessions
 
@@ -33,7 +35,7 @@ class Model:
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
         """The outputs by name, in the graph's order. The arrays are the caller's to keep."""
-        raise NotImplementedError
+        return self._run(inputs)
 
     def session(self) -> Session:
         """Keeps the model's state from one run to the next. `run` on the model itself starts afresh each time."""
@@ -50,6 +52,10 @@ class Model:
     def __reduce__(self) -> NoReturn:
         raise TypeError("a model holds native code and cannot be pickled or copied; use model.save and nk.load")
 
+    def _run(self, inputs: Mapping[str, Any], **options: Any) -> dict[str, Any]:
+        """With the options of `Executable.run`."""
+        return self._compiled_for(inputs)._run(inputs, **options)
+
     def _callee(self) -> Callee:
         raise NotImplementedError
 
@@ -61,15 +67,18 @@ class ArtifactModel(Model):
     """A model that is compiled already, wherever it runs."""
 
     def __init__(self, artifact: Artifact, threads: int) -> None:
-        self.artifact, self.threads = artifact, threads
+        self.artifact, self.threads, manifest = artifact, threads, artifact.manifest
+        self._edges = (
+            EdgeMapper(manifest.edges, manifest.user_inputs, manifest.user_outputs) if manifest.edges else None
+        )
 
     @property
     def inputs(self) -> tuple[TensorInfo, ...]:
-        return self.artifact.manifest.user_inputs
+        return self._edges.inputs if self._edges else self.artifact.manifest.user_inputs
 
     @property
     def outputs(self) -> tuple[TensorInfo, ...]:
-        return self.artifact.manifest.user_outputs
+        return self._edges.outputs if self._edges else self.artifact.manifest.user_outputs
 
     def save(self, path: PathLike) -> None:
         kiln.write(self.artifact, path)
@@ -84,7 +93,12 @@ class CompiledModel(ArtifactModel):
         return Executable(self.artifact, self.threads)
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
-        return self.executable.run(inputs)
+        return self._run(inputs) if self._edges else self.executable.run(inputs)
+
+    def _run(self, inputs: Mapping[str, Any], **options: Any) -> dict[str, Any]:
+        if self._edges:
+            return self._edges.run(partial(self.executable.run, **options), inputs)
+        return self.executable.run(inputs, **options)
 
     def _callee(self) -> Callee:
         return self.executable

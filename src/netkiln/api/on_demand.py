@@ -48,9 +48,6 @@ class OnDemandModel(Model):
             raise UnsupportedError(f"only a run can tell the outputs' types: {self._reason}")
         return tuple(declared[name] for name in wanted)
 
-    def run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
-        return self._compiled_for(inputs).run(inputs)
-
     def _compiled_for(self, inputs: Mapping[str, Any]) -> CompiledModel:
         check_names(self._inputs, inputs)
         arrays = {each.name: as_native(each, inputs[each.name]) for each in self._inputs if each.name in inputs}

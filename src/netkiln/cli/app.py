@@ -209,12 +209,17 @@ app.command(
     context_settings={"allow_interspersed_args": False},  # what follows SCRIPT is the script's
 )
 def compat(
-    script: Annotated[str, typer.Argument(metavar="SCRIPT.py", help="A script that imports tvm, nnvm or torch_npu.")],
+    script: Annotated[str, typer.Argument(metavar="SCRIPT.py", help="A script written for another tool.")],
     arguments: Annotated[list[str] | None, typer.Argument(metavar="[ARGS]...", help="The script's arguments.")] = None,
+    onnxruntime: Annotated[bool, typer.Option("--onnxruntime", help="Stand in for onnxruntime too.")] = False,
 ) -> None:
     """Run a Python script, with netkiln behind the names of TVM, NNVM and torch_npu."""
     from netkiln.cli.interrupts import let_interrupts_be_caught
     from netkiln.compat.script import run_script
 
+    if onnxruntime:
+        from netkiln.onnxruntime import install
+
+        install()
     let_interrupts_be_caught()
     run_script(script, arguments or [])

@@ -2,12 +2,12 @@
 
 import difflib
 import os
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from netkiln.api.model import Model
+from netkiln.api.model import ArtifactModel, Model
 from netkiln.base import dtypes
 from netkiln.base.dtypes import Array
 from netkiln.base.errors import InputError
@@ -58,7 +58,9 @@ def read_inputs(files: InputFiles, declared: Sequence[TensorInfo]) -> dict[str, 
     if others:
         _pass_over(sorted(others), [each for each in declared if each.name not in arrays])
     types = {each.name: each.dtype for each in declared}
-    return {name: with_type(array, types.get(name)) for name, array in arrays.items()}
+    return {
+        name: array if array.dtype.kind in "SU" else with_type(array, types.get(name)) for name, array in arrays.items()
+    }
 
 
 def _pass_over(others: Sequence[str], absent: Sequence[TensorInfo]) -> None:
@@ -93,6 +95,12 @@ def inputs_for(model: Model, files: InputFiles, shapes: Shapes) -> dict[str, Arr
     return inputs
 
 
+def tensors_for(model: Model, inputs: Mapping[str, Any]) -> dict[str, Array]:
+    """As the model's code takes them, with numbers for strings."""
+    edges = (model if isinstance(model, ArtifactModel) else model._compiled_for(inputs))._edges
+    return edges.numbered(inputs, {}) if edges else dict(inputs)
+
+
 def _example_inputs(declared: Sequence[TensorInfo], shapes: Shapes) -> dict[str, Array]:
     """Seeded noise. Integers are 0 or 1, which suit token ids and masks alike. Free sizes get usual values."""
     if unknown := shapes.keys() - {each.name for each in declared}:
@@ -111,5 +119,5 @@ def _example_inputs(declared: Sequence[TensorInfo], shapes: Shapes) -> dict[str,
         usual = [1, *[224 if len(shape) == 4 and 3 in shape else 32] * len(shape)]
         fixed = [size if isinstance(size, int) else sizes.setdefault(size, usual[n]) for n, size in enumerate(shape)]
         values = noise.standard_normal(fixed, np.float32) if dtypes.is_float(dtype) else noise.random(fixed) < 0.9
-        arrays[name] = np.asarray(values).astype(dtype)
+        arrays[name] = np.full(fixed, "", object) if dtype.hasobject else np.asarray(values).astype(dtype)
     return arrays

@@ -1,12 +1,12 @@
 """The command `check`."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 from netkiln.api.checking import check
 from netkiln.api.compiling import target_for
 from netkiln.api.model import CompiledModel, thread_count
 from netkiln.base.dtypes import Array, as_dtype
-from netkiln.cli.arrays import inputs_for
+from netkiln.cli.arrays import inputs_for, tensors_for
 from netkiln.cli.display import progress, say, say_json, say_table
 from netkiln.cli.jobs import Job
 from netkiln.formats.kiln import Artifact
@@ -27,6 +27,8 @@ def check_model(job: Job, as_json: bool) -> bool:
             return Executable(built, thread_count(job.threads)).run(inputs, seed=0)
 
         graph = job.graph_behind(model, inputs)
+        inputs = tensors_for(model, inputs)
+        graph = graph.with_traits(replace(graph.traits, edges=""))  # the numbers behind strings are compared
         verdict = check(graph, inputs, target_for(job.target, precision), run, as_dtype(precision))
     if as_json:
         say_json({"agrees": verdict.first is None, **asdict(verdict)})

@@ -68,7 +68,7 @@ def _kernel_timers(model: "CompiledModel | RemoteModel", inputs: Mapping[str, Ar
         return model._kernel_timers(inputs, runs)
     timers = np.zeros((runs, len(model.artifact.manifest.kernels), 2), np.int64)
     for row in timers:
-        model.executable.run(inputs, timers=row)
+        model._run(inputs, timers=row)
     return timers
 
 

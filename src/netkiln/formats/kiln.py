@@ -93,6 +93,7 @@ class Manifest:
     sequence_input: str = ""
     is_ragged: bool = False
     context: int = 0
+    edges: str = ""
     pool_version: int = 1
 
     @property
@@ -241,6 +242,7 @@ def _decode(text: bytes) -> Manifest:
         kernels=tuple(map(_kernel, items(fields, "kernels", dict))),
         arena_bytes=arena_bytes,
         check_kinds=tuple(map(CheckKind, kinds)),
+        edges=field(fields, "edges", str) if "edges" in fields else "",
         pool_version=field(fields, "pool_version", int) if "pool_version" in fields else 1,
         **(_state_fields(fields, inputs, outputs) if "state" in fields else {}),
     )

@@ -46,6 +46,7 @@ class Traits:
     is_ragged: bool = False  # whether that takes several sequences end to end, in a batch of one
     context: int = 0  # the most positions of a sequence, if there is a limit
     attachments: Mapping[str, str] = field(default_factory=dict)  # texts by name, such as a tokenizer
+    edges: str = ""  # what callers see in place of some tensors, as `formats.edges` writes it
 
 
 class Graph:

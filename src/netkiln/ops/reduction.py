@@ -107,8 +107,13 @@ def _cumulative(x: Array, combine: Reducer, reverse: bool) -> Any:
 CUMULATIVE = Primitive("cumulative", _cumulative_type, _cumulative)
 
 
-def cumulative(x: Value, combine: Reducer, axis: int, reverse: bool = False) -> Value:
-    """Each element combined with all those before it along `axis`, or in `reverse` with those after it."""
+def cumulative(x: Value, combine: Reducer, axis: int) -> Value:
+    """Each element combined with all those before it along `axis`."""
+    return scan(x, combine, axis, reverse=False)
+
+
+def scan(x: Value, combine: Reducer, axis: int, reverse: bool) -> Value:
+    """The same, or in `reverse` with all those after it."""
     return move_axis(CUMULATIVE(move_axis(x, axis, -1), combine=combine, reverse=reverse), -1, axis)
 
 

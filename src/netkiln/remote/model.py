@@ -65,7 +65,11 @@ class RemoteModel(ArtifactModel):
 
     def run(self, inputs: Mapping[str, Any], *, seed: int | None = None) -> dict[str, Array]:
         """With a `seed`, random operators draw as the reference does."""
-        return step_sessions(self._on_board, [self.session()], [inputs], seed=seed)[0]
+
+        def run_code(tensors: Mapping[str, Any]) -> dict[str, Array]:
+            return step_sessions(self._on_board, [self.session()], [tensors], seed=seed)[0]
+
+        return self._edges.run(run_code, inputs) if self._edges else run_code(inputs)
 
     def time(self, inputs: Mapping[str, Any], seconds: float = 1.0) -> list[float]:
         """The milliseconds of each call in about `seconds`, by the board's clock, after one that warms up."""

@@ -43,7 +43,7 @@ def as_native(declared: TensorInfo, given: Any) -> Array:
     if type(given) is np.ndarray and given.dtype == dtype and given.flags.carray:
         return given
     try:
-        array = np.asarray(given)
+        array = np.asarray(given, object if dtype.hasobject else None)
     except (RuntimeError, TypeError, ValueError) as error:
         raise InputError(f"input '{name}' is not an array: {error}") from None
     if not hasattr(given, "dtype") and array.dtype.kind in "biuf":

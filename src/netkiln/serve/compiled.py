@@ -1,16 +1,21 @@
 """The back end for `model.onnx`, `model.pt2`, `model.kiln` and checkpoints."""
 
 import asyncio
+import json
 import logging
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
 
 from netkiln.api.model import Model
 from netkiln.api.model import load as load_kiln
 from netkiln.base import system
 from netkiln.base.dtypes import Array
-from netkiln.base.errors import CancelledError, Error, InputError
+from netkiln.base.errors import CancelledError, Error, InputError, UnsupportedError
+from netkiln.formats.edges import as_bytes
 from netkiln.formats.kiln import is_kiln
 from netkiln.runtime.cancellation import Cancellation
 from netkiln.serve.backend import Instance, Setup
@@ -50,6 +55,17 @@ def _open(setup: Setup, threads: int | None) -> Model:
     from netkiln.api.compiling import compile  # a repository of compiled models starts without onnx
 
     return compile(setup.file, threads=threads, weights=weights)
+
+
+def _as_tensor(name: str, result: Any) -> Array:
+    """Strings go as BYTES, and so do dictionaries, each as JSON."""
+    if isinstance(result, np.ndarray) and not result.dtype.hasobject:
+        return result
+    if isinstance(result, np.ndarray):
+        return np.fromiter(map(as_bytes, result.flat), object, result.size).reshape(result.shape)
+    if result is None or not all(isinstance(row, dict) for row in result):
+        raise UnsupportedError(f"output '{name}' is a sequence or an optional, which the protocol cannot carry")
+    return np.fromiter((json.dumps(row).encode() for row in result), object, len(result))
 
 
 class _Batch:
@@ -112,7 +128,8 @@ class _Runner:
         if cancellation.is_cancelled:  # finding the code may take a compile
             raise CancelledError
         own = {name: array for name, array in inputs.items() if name in self._names}
-        return self._model._compiled_for(own).executable.run(own, cancellation=cancellation)
+        results = self._model._run(own, cancellation=cancellation)
+        return {name: _as_tensor(name, result) for name, result in results.items()}
 
     def _run_alone(self, request: Request, cancellation: Cancellation) -> Response:
         try:

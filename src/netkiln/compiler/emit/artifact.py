@@ -36,6 +36,7 @@ def manifest_of(plan: Plan, checks: Checks) -> Manifest:
         sequence_input=graph.traits.sequence_input,
         is_ragged=graph.traits.is_ragged,
         context=graph.traits.context,
+        edges=graph.traits.edges,
         pool_version=POOL_VERSION,
     )
 

@@ -30,6 +30,7 @@ from netkiln.ops.linear import POOL
 from netkiln.ops.movement import CONCAT, PAD, RESHAPE, TRANSPOSE
 from netkiln.ops.nn import MEASURING_COMPOSITES, ROW_COMPOSITES
 from netkiln.ops.reduction import CUMULATIVE, REDUCE, TOP_INDICES
+from netkiln.ops.trees import TREE_SCORES
 
 _READ_ONCE = (REDUCE, CUMULATIVE, TOP_INDICES, TRUE_POSITIONS, ROUND_ROWS, *ROW_COMPOSITES, *MEASURING_COMPOSITES)
 _ANCHORS = (*GEMMS, ATTENTION, DEPTHWISE_CONV, POOL, *FORMULA_INPUTS, *_READ_ONCE)
@@ -103,7 +104,7 @@ class _Fuser:
         if node.op in (PLACEHOLDER, CONSTANT, PACKED_WEIGHTS) or node.binds or node.subgraphs:
             stored.update(node.outputs, node.inputs)
             return
-        if isinstance(node.op, CustomOp):
+        if isinstance(node.op, CustomOp) or node.op is TREE_SCORES:
             stored.update(node.outputs, node.inputs)
             groups[node] = [Group()]
             return

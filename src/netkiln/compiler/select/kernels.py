@@ -23,11 +23,12 @@ from netkiln.compiler.select.steps import Bands, Carry, Step
 from netkiln.compiler.select.tracing import Tracer
 from netkiln.compiler.select.windows import sliding_window
 from netkiln.compiler.select.winograd import winograd
-from netkiln.ir import Graph, Node, Op, Size
+from netkiln.ir import Graph, Node, Op, Size, dim
 from netkiln.kernels.core.formula import SizeOf, index
 from netkiln.kernels.core.launch import KernelSpec
 from netkiln.kernels.custom import Custom
 from netkiln.kernels.elements import DrawRandomState, Map, Scatter
+from netkiln.kernels.trees import TreeScores
 from netkiln.lang import Target
 from netkiln.ops.custom import CustomOp
 from netkiln.ops.dynamic import RANDOM_STATE, TRUE_POSITIONS
@@ -35,6 +36,7 @@ from netkiln.ops.indexing import SCATTER
 from netkiln.ops.linear import POOL
 from netkiln.ops.movement import CONCAT
 from netkiln.ops.reduction import REDUCE
+from netkiln.ops.trees import TREE_SCORES
 
 
 def steps_for(node: Node, fused: Fused, target: Target) -> Iterator[Step | Bands | Carry]:
@@ -79,6 +81,8 @@ def _compute(step: StepBuilder) -> Step | Bands:
         return step.build(DrawRandomState())
     if isinstance(op := step.result.op, CustomOp):
         return step.build(_custom(step, op, step.result.node))
+    if op is TREE_SCORES:
+        return step.build(_trees(step, step.result.node))
     if anchor := step.group.anchor:
         if anchor.op is WINOGRAD_CONV:
             return winograd(step, anchor)
@@ -91,6 +95,12 @@ def _custom(step: StepBuilder, op: CustomOp, node: Node) -> Custom:
     operands = tuple((step.operands.place(value, 0)[0], value.type) for value in (node.output, *node.inputs))
     units = op.units(*(value.type for value in node.inputs), **node.attrs)
     return Custom(op, operands, tuple(node.attrs.items()), units)
+
+
+def _trees(step: StepBuilder, node: Node) -> TreeScores:
+    (x, _, roots, scores, _), width = node.inputs, dim.evaluate(node.inputs[3].shape[1], {})
+    operands = tuple(step.operands.place(value, 0)[0] for value in (node.output, *node.inputs))
+    return TreeScores(operands, scores.dtype, x.shape[0], x.shape[1], roots.size, width, **node.attrs)
 
 
 def _scatter(step: StepBuilder, node: Node, *, writes: bool = True) -> Step:

@@ -16,16 +16,19 @@ from netkiln import ops
 from netkiln.base.dtypes import Array
 from netkiln.base.errors import Error, InputError, ModelError, UnsupportedError
 from netkiln.base.limits import MAX_NODES
+from netkiln.formats.edges import element_name
 from netkiln.frontends.deferred import NotKnown
 from netkiln.frontends.onnx import interface, library
 from netkiln.frontends.onnx.atan2 import Spellings
 from netkiln.frontends.onnx.float16 import Float16, Items
 from netkiln.frontends.onnx.library import Library, Opsets
 from netkiln.frontends.onnx.registry import Body, Item, find_converter, is_users
+from netkiln.frontends.onnx.strings import without_strings
 from netkiln.frontends.onnx.structure import check_nesting, describe, initializer_names, running_order, standard_domain
 from netkiln.frontends.onnx.tensors import read_tensor
 from netkiln.frontends.shapes import NamedShape
 from netkiln.ir import Graph, Value
+from netkiln.ir.graph import Traits
 from netkiln.ir.node import originating_from
 from netkiln.ops.nn import widening
 from netkiln.ops.numerics import atan2
@@ -46,10 +49,11 @@ def import_model(
     """
     if not model.HasField("graph"):
         raise ModelError("the model has no graph")
+    wanted = _output_names(model.graph, outputs)
+    model, edges = without_strings(model, wanted)
     proto, opsets = model.graph, library.opsets_of(model.opset_import)
     stored_names = set(initializer_names(proto))
     declared = interface.declared_inputs(model)
-    wanted = _output_names(proto, outputs)
     nodes = running_order(proto.node, [*stored_names, *(info.name for info in declared)], wanted)
     functions = Library(model)
     functions.check_support(nodes, opsets)
@@ -67,7 +71,9 @@ def import_model(
             _Importer(functions, folder).run(nodes, scope)
         except NotKnown as unknown:
             raise unknown.as_error(list(inputs.values())) from None
-        return Graph(list(inputs.values()), {name: _output(name, scope) for name in wanted}, defaults=defaults)
+        results, lengths = _tensor_outputs({name: scope.look_up(name) for name in wanted})
+        traits = Traits(edges=replace(edges, sequence_outputs=lengths).text(wanted))
+        return Graph(list(inputs.values()), results, defaults=defaults, _traits=traits)
 
     given = {**(shapes or {}), **{name: array.shape for name, array in arrays.items()}}
     return interface.build_on_inputs(declared, given, build)
@@ -86,7 +92,7 @@ def _read_initializers(graph: GraphProto, folder: Path | None) -> dict[str, Arra
 def _output_names(graph: GraphProto, chosen: Sequence[str] | None) -> list[str]:
     if chosen is None:
         for info in graph.output:
-            interface.check_is_tensor("output", info.name, info.type)
+            interface.check_output(info)
         if not graph.output:
             raise ModelError("the model has no outputs")
         return [info.name for info in graph.output]
@@ -97,11 +103,19 @@ def _output_names(graph: GraphProto, chosen: Sequence[str] | None) -> list[str]:
     return list(chosen)
 
 
-def _output(name: str, scope: _Scope) -> Value:
-    item = scope.look_up(name)
-    if not isinstance(item, Value):
-        raise UnsupportedError(f"output '{name}' is a sequence or an optional; only tensors are supported as outputs")
-    return item
+def _tensor_outputs(items: Mapping[str, Item | None]) -> tuple[dict[str, Value], dict[str, int | None]]:
+    """With a sequence's tensors one by one. Also gives each sequence's length, and None for an empty optional."""
+    tensors, lengths = dict[str, Value](), dict[str, int | None]()
+    for name, item in items.items():
+        if isinstance(item, Value):
+            tensors[name] = item
+            continue
+        lengths[name] = len(item) if isinstance(item, list) else None
+        elements = {element_name(name, n): each for n, each in enumerate(item if isinstance(item, list) else ())}
+        if taken := elements.keys() & items.keys():
+            raise UnsupportedError(f"output '{min(taken)}' has the name of a tensor of the sequence '{name}'")
+        tensors |= elements
+    return tensors or {"nothing": ops.constant(0)}, lengths  # a graph must give something
 
 
 def _fits(default: Array, placeholder: Value) -> bool:

@@ -1,8 +1,8 @@
 """A model's inputs as placeholders, with the shapes that the model and its user give them."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
-from onnx import ModelProto, TypeProto, ValueInfoProto
+from onnx import ModelProto, ValueInfoProto
 
 from netkiln import ops
 from netkiln.base.dtypes import DType
@@ -24,11 +24,15 @@ _OTHER_KINDS = {
 }
 
 
-def check_is_tensor(role: str, name: str, type: TypeProto) -> None:
-    if not isinstance(name, str) or not name:
+def _check_kind(role: str, info: ValueInfoProto, refused: Collection[str]) -> None:
+    if not isinstance(info.name, str) or not info.name:
         raise ModelError(f"an {role} has no name, or one that is not UTF-8")
-    if kind := _OTHER_KINDS.get(type.WhichOneof("value") or ""):
-        raise UnsupportedError(f"{role} '{name}' is {kind}; only tensors are supported as a model's {role}s")
+    if (kind := info.type.WhichOneof("value")) in refused:
+        raise UnsupportedError(f"{role} '{info.name}' is {_OTHER_KINDS[kind]}, which is not supported here")
+
+
+def check_output(info: ValueInfoProto) -> None:
+    _check_kind("output", info, ("map_type", "sparse_tensor_type", "opaque_type"))
 
 
 def declared_inputs(model: ModelProto) -> list[ValueInfoProto]:
@@ -38,7 +42,7 @@ def declared_inputs(model: ModelProto) -> list[ValueInfoProto]:
 
 
 def declared_dtype(info: ValueInfoProto) -> DType:
-    check_is_tensor("input", info.name, info.type)
+    _check_kind("input", info, _OTHER_KINDS)
     try:
         return dtype_of(info.type.tensor_type.elem_type)
     except Error as error:

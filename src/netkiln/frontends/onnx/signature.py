@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from onnx import ModelProto, ValueInfoProto
+import numpy as np
+from onnx import ModelProto, TensorProto, ValueInfoProto
 
 from netkiln.base.dtypes import Array, DType
 from netkiln.frontends.onnx.interface import declared_dtype, declared_inputs
@@ -16,7 +17,7 @@ Declaration = tuple[str, DType, tuple[int | str, ...], bool]
 def declarations(model: ModelProto) -> tuple[list[Declaration], list[Declaration]]:
     """The inputs, and those outputs whose type the model states."""
     stored = set(initializer_names(model.graph))
-    outputs = [info for info in model.graph.output if info.type.tensor_type.elem_type]
+    outputs = [info for info in model.graph.output if info.type.tensor_type.elem_type or _is_container(info)]
     inputs = declared_inputs(model)
     return [_declare(each, each.name in stored) for each in inputs], [_declare(each) for each in outputs]
 
@@ -27,7 +28,14 @@ def default_of(model: ModelProto, folder: Path | None, name: str) -> Array:
     return read_tensor(tensors[name] if name in tensors else sparse[name], folder)
 
 
+def _is_container(info: ValueInfoProto) -> bool:
+    return info.type.WhichOneof("value") in ("sequence_type", "optional_type", "map_type")
+
+
 def _declare(info: ValueInfoProto, optional: bool = False) -> Declaration:
+    if _is_container(info):
+        return info.name, np.dtype(object), ("...",), info.type.HasField("optional_type")
     type = info.type.tensor_type
     shape = tuple(size.dim_value if size.HasField("dim_value") else size.dim_param or "?" for size in type.shape.dim)
-    return info.name, declared_dtype(info), shape if type.HasField("shape") else ("...",), optional
+    dtype = np.dtype(object) if type.elem_type == TensorProto.STRING else declared_dtype(info)
+    return info.name, dtype, shape if type.HasField("shape") else ("...",), optional

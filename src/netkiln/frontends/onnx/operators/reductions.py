@@ -13,7 +13,7 @@ from netkiln.ops.dynamic import checked
 from netkiln.ops.movement import pad_axis
 from netkiln.ops.nn import widening
 from netkiln.ops.numerics import log_sum_exp
-from netkiln.ops.reduction import Reducer, arg_extreme, identity_of
+from netkiln.ops.reduction import Reducer, arg_extreme, identity_of, scan
 
 _Reduction = Callable[[Value, Axes], Value]
 
@@ -85,7 +85,7 @@ def _cumulative(x: Value, combine: Reducer, axes: Sequence[int], exclusive: int,
     if exclusive:
         shift = -1 if reverse else 1
         x = pad_axis(x, axis, shift, -shift, identity_of(combine, x.dtype))
-    return ops.cumulative(x, combine, axis, bool(reverse))
+    return scan(x, combine, axis, bool(reverse))
 
 
 @onnx_op(since=11)
