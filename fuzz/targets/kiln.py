@@ -32,7 +32,7 @@ MANIFEST = Manifest(
     kernels=(KernelInfo("MatMul", "y", "bfloat16[batch, 4]", ("dense", "cast")),),
     arena_bytes=None,
 )
-_NO_POOL = Pool(0, 0, np.zeros(1, np.uint8))
+_NO_POOL = Pool(0, 0, 0, np.zeros(1, np.uint8))
 
 
 def seeds() -> list[bytes]:

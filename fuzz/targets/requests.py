@@ -16,7 +16,6 @@ from netkiln.serve.http.errors import code_of
 from netkiln.serve.http.reading import read_raw_request, read_request
 from netkiln.serve.http.writing import write_response
 from netkiln.serve.messages import Request, Response, ServeError, dtype_of
-from netkiln.serve.protocol.parameters import NO_SHARED_MEMORY
 from netkiln.serve.signature import Port, Signature
 
 SPARE_BYTES = 2**23
@@ -93,7 +92,7 @@ def parse(data: bytes) -> None:
             request, wishes = read_request("model", "", header + tail, len(header))
         write_response(request, _echo(request), wishes)
     except ServeError as error:
-        assert 400 <= code_of(error) < 500 or NO_SHARED_MEMORY in error.message, "the server takes the blame"
+        assert 400 <= code_of(error) < 500, "the server takes the blame"
         raise
 
 

@@ -122,8 +122,7 @@ def test_load_quantize_and_the_commands_take_an_address(hub, netkiln, monkeypatc
     assert "agrees" in netkiln("check", ADDRESS).out
     assert list(nk.quantize(ADDRESS, [{"x": X}]).calibration.layers) == ["y"]
     served = []
-    monkeypatch.setattr(server, "run", lambda options, settings: served.append(options.file))
-    monkeypatch.setattr("logging.basicConfig", lambda **_: None)
+    monkeypatch.setattr(server, "run", lambda options, *settings: served.append(options.file))
     assert netkiln("serve", ADDRESS).status == 0
     assert_multiplies(nk.compile(*served), floats(32, 32))
 

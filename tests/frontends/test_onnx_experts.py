@@ -51,8 +51,10 @@ def test_blocks_of_eight_bits_give_what_their_floats_do():
         zero_points.append(random_bytes(*scales.shape))
         quantized += levels, scales, None
         plain += (levels.astype("f") - zero_points[-1].repeat(16, 2)) * scales.repeat(16, 2), None
-    options = {"domain": "com.microsoft", "k": 2, "normalize_routing_weights": 1, "constant": range(2, 13), **SWIGLU}
-    ours = node_model("QMoE", *tokens, *quantized, *[None] * 3, *zero_points, expert_weight_bits=8, **options)
+    options = {"domain": "com.microsoft", "k": 2, "normalize_routing_weights": 1, **SWIGLU}
+    ours = node_model(
+        "QMoE", *tokens, *quantized, *[None] * 3, *zero_points, expert_weight_bits=8, constant=range(2, 13), **options
+    )
     assert_same(run(*ours), run_onnxruntime(*node_model("MoE", *tokens, *plain, **options)), atol=1e-4)
 
 

@@ -61,7 +61,7 @@ def test_this_cpu_rounds_what_its_instructions_need():
 def test_the_instruction_keeps_its_tile_in_registers():
     graph = graph_of(ops.placeholder("x", [120, 1024]) @ weights([1024, 256]))
     assembly = str(Build(graph, resolve("x86-64-v4 -mattr=+avx512bf16"), BFLOAT16).emitted)
-    loop = max(re.split(r"\n\tj", assembly), key=lambda block: block.count("vdpbf16ps"))
+    loop = max(re.split(r"\n\tj|\n\.LBB", assembly), key=lambda block: block.count("vdpbf16ps"))
     assert len(re.findall(r"vdpbf16ps.*zmm", loop)) >= 96
     assert "(%rsp)" not in loop
 

@@ -2,6 +2,8 @@
 
 import ctypes
 import re
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -66,6 +68,19 @@ def test_a_board_links_a_model_in_parts(small_parts):
 def test_threads_compile_at_once_and_get_the_same_code(small_parts):
     with ThreadPoolExecutor(6) as threads:
         assert len(set(threads.map(codegen.object_code, [chain(host())] * 24))) == 1
+
+
+def test_a_thread_compiles_after_the_main_one_has_ended():
+    script = """
+import threading, netkiln as nk
+from netkiln.demo import MODEL_PATH
+def work():
+    threading.main_thread().join()
+    print(len(nk.compile(MODEL_PATH, cache=False).inputs))
+threading.Thread(target=work).start()
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=120)
+    assert done.stdout == "1\n", done.stderr
 
 
 def test_a_result_is_reused_only_where_it_is_sure_to_have_been_computed():

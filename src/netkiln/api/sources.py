@@ -5,7 +5,6 @@ import os
 import sys
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from importlib import metadata
 from pathlib import Path
@@ -16,13 +15,13 @@ from onnx import ModelProto
 
 from netkiln.api.checkpoints import CheckpointSource
 from netkiln.api.hub import local_file
-from netkiln.base import system
 from netkiln.base.dtypes import Array
 from netkiln.base.errors import FileError, InputError
 from netkiln.base.extras import missing_extra
 from netkiln.base.files import PathLike, reading
 from netkiln.base.lazy import cached_property
 from netkiln.base.pages import LEAST_SPILLED, release_free_memory
+from netkiln.base.parallel import in_parallel
 from netkiln.formats import kiln
 from netkiln.frontends import onnx
 from netkiln.frontends.aten import TRACING
@@ -158,9 +157,10 @@ def _file_digest(path: PathLike) -> str:
     def of_piece(start: int) -> bytes:
         return hashlib.sha256(os.pread(file.fileno(), _HASHED_AT_ONCE, start)).digest()
 
-    with reading(path) as file, ThreadPoolExecutor(min(system.default_threads(), _MOST_HASHERS)) as threads:
+    with reading(path) as file:
         starts = range(0, os.fstat(file.fileno()).st_size, _HASHED_AT_ONCE)
-        return hashlib.sha256(b"".join(threads.map(of_piece, starts))).hexdigest()
+        with in_parallel(of_piece, starts, _MOST_HASHERS) as pieces:
+            return hashlib.sha256(b"".join(each.result() for each in pieces)).hexdigest()
 
 
 Source: TypeAlias = GraphSource | OnnxSource | TorchSource | CheckpointSource

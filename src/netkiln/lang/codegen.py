@@ -4,7 +4,7 @@ import ctypes
 import os
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor, as_completed
+from concurrent.futures import Future, as_completed
 from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
@@ -12,7 +12,7 @@ from typing import Any
 import llvmlite.binding as llvm
 from llvmlite.binding import ffi
 
-from netkiln.base import system
+from netkiln.base.parallel import in_parallel
 from netkiln.base.spinner import show_stage
 from netkiln.lang import elf
 from netkiln.lang.module import Module
@@ -35,12 +35,9 @@ def compiling(module: Module) -> Iterator[Callable[[], bytes]]:
     can_join = target.architecture in ("x86_64", "aarch64") and "linux" in target.triple and not target.big_endian
     texts = module.parts(_PART_LENGTH) if can_join and target.pointer_bits == 64 else [module.text()]
     _start_llvm()
-    threads = ThreadPoolExecutor(min(system.default_threads(), _MOST_THREADS), "netkiln-compile")
-    try:
-        parts = {text: threads.submit(_generate, text, target) for text in sorted(texts, key=len, reverse=True)}
-        yield partial(_joined, [parts[text] for text in texts])
-    finally:
-        threads.shutdown(wait=False, cancel_futures=True)
+    longest_first = sorted(texts, key=len, reverse=True)
+    with in_parallel(partial(_generate, target=target), longest_first, _MOST_THREADS) as parts:
+        yield partial(_joined, parts)
 
 
 def _joined(parts: list[Future[bytes]]) -> bytes:

@@ -1,15 +1,14 @@
 """Quantizes weights alone, in blocks. It needs no samples."""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import TypeAlias
 
 import numpy as np
 
-from netkiln.base import system
 from netkiln.base.dtypes import FLOAT16, FLOAT32, UINT8, Array
 from netkiln.base.errors import UnsupportedError
 from netkiln.base.pages import LEAST_SPILLED, forget_mapped, spill_arrays
+from netkiln.base.parallel import in_parallel
 from netkiln.ir import Graph, Node, Value
 from netkiln.ir.rewrite import Replacement, Rewriter, rewrite
 from netkiln.ops.attention import scaled_dot_product_attention
@@ -155,8 +154,9 @@ def search_scales(weights: Stored, bits: int) -> Stored:
 
     starts = range(0, weights.columns, step)
     keys = [(*matrix, slice(at, at + step)) for matrix in np.ndindex(weights.leading[:-1]) for at in starts]
-    with ThreadPoolExecutor(system.default_threads()) as pool:
-        list(pool.map(quantize, keys))
+    with in_parallel(quantize, keys, len(keys)) as pieces:
+        for piece in pieces:
+            piece.result()
     forget_mapped(weights.values)
     return Stored(levels, weights.depth, scales, None, bits)
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from netkiln import ops
 from netkiln.base.dtypes import FLOAT32, INT64
-from netkiln.base.errors import ModelError
+from netkiln.base.errors import ModelError, UnsupportedError
 from netkiln.frontends.onnx.registry import onnx_op
 from netkiln.ir import Value, dim
 
@@ -21,9 +21,12 @@ def TfIdfVectorizer(
     max_skip_count: int,
     ngram_counts: Sequence[int],
     ngram_indexes: Sequence[int],
-    pool_int64s: Sequence[int],
+    pool_int64s: Sequence[int] = (),
+    pool_strings: Sequence[str] = (),
     weights: Sequence[float] = (),
 ) -> Value:
+    if pool_strings:
+        raise UnsupportedError("n-grams of strings are not supported")
     if mode not in ("TF", "IDF", "TFIDF") or x.rank not in (1, 2):
         raise ModelError(f"it cannot take the {mode} of {x.type}")
     rows, counts = ops.cast(x if x.rank == 2 else ops.expand_dims(x, 0), INT64), []
