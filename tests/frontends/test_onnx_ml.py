@@ -106,7 +106,8 @@ def test_trees_with_one_score_for_two_classes(transform, weights, base):
 
 
 def test_a_row_s_scores_do_not_depend_on_the_others_or_on_the_cpu():
-    model, _ = ml_model("TreeEnsembleRegressor", rows(), n_targets=2, **forest(3, "target", lambda tree: [0, 1]))
+    model, _ = ml_model("TreeEnsembleRegressor", rows(), n_targets=2, **forest(3, "target", lambda tree: [0, 1], 230))
+    check_model(model, {"x0": rows()})
     many, compiled = rows(5000), nk.compile(model, threads=3)
     (expected,) = compiled.run({"x0": many}).values()
     for count in (0, 1, 7):

@@ -3,7 +3,6 @@
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any, NoReturn
 
 from netkiln.api.hub import local_file
@@ -93,11 +92,11 @@ class CompiledModel(ArtifactModel):
         return Executable(self.artifact, self.threads)
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
-        return self._run(inputs) if self._edges else self.executable.run(inputs)
+        return self._edges.run(self.executable.run, inputs) if self._edges else self.executable.run(inputs)
 
     def _run(self, inputs: Mapping[str, Any], **options: Any) -> dict[str, Any]:
         if self._edges:
-            return self._edges.run(partial(self.executable.run, **options), inputs)
+            return self._edges.run(self.executable.run, inputs, **options)
         return self.executable.run(inputs, **options)
 
     def _callee(self) -> Callee:

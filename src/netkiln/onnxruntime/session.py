@@ -27,7 +27,7 @@ PROVIDER = "CPUExecutionProvider"
 Names = Sequence[str] | None
 Providers = Sequence[str | tuple[str, dict[Any, Any]]] | None
 
-_seeds: Iterator[int | None] = itertools.repeat(None)
+_seeds: Iterator[int] | None = None
 
 
 def set_seed(seed: int) -> None:
@@ -71,18 +71,24 @@ class InferenceSession:
     ) -> list[Any]:
         feed = self._feed(output_names, input_feed)
         try:
-            results = self._model._run(feed, cancellation=run_options and run_options._cancellation, seed=next(_seeds))
+            if run_options is None and _seeds is None:  # the usual call, whose microseconds count
+                results = self._model.run(feed)
+            else:
+                cancellation = run_options and run_options._cancellation
+                results = self._model._run(feed, cancellation=cancellation, seed=next(_seeds) if _seeds else None)
         except Error as error:
             raise translated(error) from None
-        return [results[name] for name in output_names or self._output_names]
+        return list(map(results.__getitem__, output_names or self._output_names))
 
-    def _feed(self, output_names: Names, given: Mapping[str, Any]) -> dict[str, Any]:
+    def _feed(self, output_names: Names, given: Mapping[str, Any]) -> Mapping[str, Any]:
         if not given.keys() >= self._required:
             missing = [each.name for each in self._inputs if each.name in self._required - given.keys()]
             raise ValueError(f"Required inputs ({missing}) are missing from input feed ({list(given)}).")
         for name in output_names or ():
             if name not in self._output_names:
                 raise InvalidArgument(f"the model has no output '{name}'; it has {', '.join(self._output_names)}")
+        if not self._scalars and OrtValue not in map(type, given.values()):
+            return given
         feed = {name: each._value if type(each) is OrtValue else each for name, each in given.items()}
         for name in self._scalars:  # ONNX Runtime does not check their rank
             if isinstance(feed.get(name), np.ndarray) and feed[name].size == 1:
@@ -98,7 +104,7 @@ class InferenceSession:
         run_options: RunOptions | None = None,
     ) -> None:
         """`callback(results, user_data, error)` comes on another thread. The error is empty if the run went well."""
-        feed = self._feed(output_names, input_feed)
+        feed = dict(self._feed(output_names, input_feed))
 
         def work() -> None:
             try:

@@ -83,7 +83,7 @@ class ArrayContext(Context):
             if array is not None:
                 self.install(position, address_of(array))
         for position, nbytes in enumerate(self._expected_bytes):
-            if (earlier := reused.get(self._outputs[position].name)) is not None:
+            if reused and (earlier := reused.get(self._outputs[position].name)) is not None:
                 self._reuse(position, earlier)
                 continue
             try:
@@ -117,7 +117,8 @@ class ArrayContext(Context):
             self._memory[buffer] = None
 
     def _keep(self, buffer: int, memory: Array) -> None:
-        self.install(buffer, 0)  # or Ctrl-C could leave the table pointing at memory that was freed
+        if self._memory[buffer] is not None:
+            self.install(buffer, 0)  # or Ctrl-C could leave the table pointing at memory that was freed
         self._memory[buffer] = memory
         self.install(buffer, address_of(memory), memory.nbytes)
 

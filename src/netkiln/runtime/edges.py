@@ -1,6 +1,7 @@
 """Maps strings, dictionaries and sequences to the tensors of a model's code, and back."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,8 @@ from netkiln.runtime.inputs import check_names
 
 OBJECT = np.dtype(object)
 
+Results = Mapping[str, Array]
+
 
 class EdgeMapper:
     def __init__(self, text: str, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> None:
@@ -20,11 +23,8 @@ class EdgeMapper:
         edges = self._edges = Edges.parse(text)
         self._numbers = {string: number for number, string in enumerate(edges.strings)}
         self._strings = np.array(edges.strings, OBJECT)
-        # ONNX Runtime's dictionaries are in the order of their keys.
-        self._sorted_keys = {
-            name: (np.argsort(np.array(keys, OBJECT), kind="stable"), sorted(keys))
-            for name, keys in edges.map_outputs.items()
-        }
+        self._maps_inputs = bool(edges.string_inputs or edges.map_inputs)
+        self._makers = [(name, self._maker(name)) for name in edges.outputs]
         inner = {each.name: each for each in outputs}
         self.inputs = tuple(map(self._shown_input, inputs))
         self.outputs = tuple(self._shown_output(name, inner) for name in edges.outputs)
@@ -41,11 +41,11 @@ class EdgeMapper:
             return TensorInfo(name, OBJECT, inner[name].shape[:-1] or (1,))
         return inner[name]._replace(dtype=OBJECT) if name in self._edges.string_outputs else inner[name]
 
-    def run(self, run: Callable[[dict[str, Any]], Mapping[str, Array]], inputs: Mapping[str, Any]) -> dict[str, Any]:
+    def run(self, run: Callable[..., Results], inputs: Mapping[str, Any], **options: Any) -> dict[str, Any]:
         others: dict[str, int] = {}
-        results = run(self.numbered(inputs, others))
+        results = run(self.numbered(inputs, others) if self._maps_inputs else inputs, **options)
         strings = np.concatenate([self._strings, np.array(list(others), OBJECT)]) if others else self._strings
-        return {name: self._output(name, results, strings) for name in self._edges.outputs}
+        return {name: make(results, strings) if make else results[name] for name, make in self._makers}
 
     def numbered(self, inputs: Mapping[str, Any], others: dict[str, int]) -> dict[str, Any]:
         """The code's inputs. `others` gets the strings that the model does not know, numbered after its own."""
@@ -71,18 +71,32 @@ class EdgeMapper:
 
         return np.fromiter(map(number, strings.flat), INT64, strings.size).reshape(strings.shape)
 
-    def _output(self, name: str, results: Mapping[str, Array], strings: Array) -> Any:
+    def _maker(self, name: str) -> Callable[[Results, Array], Any] | None:
+        """What makes an output of the code's results and all the strings, unless it is one of them as it is."""
         edges = self._edges
 
-        def tensor(inner: str) -> Array:
+        def tensor(inner: str, results: Results, strings: Array) -> Array:
             return np.asarray(strings[results[inner]], OBJECT) if name in edges.string_outputs else results[inner]
 
-        if name in edges.sequence_outputs:
-            length = edges.sequence_outputs[name]
-            return None if length is None else [tensor(element_name(name, n)) for n in range(length)]
-        if (keys := edges.map_outputs.get(name)) is None:
-            return tensor(name)
-        if results[name].shape[-1:] != (len(keys),):
-            raise InputError(f"output '{name}' has {len(keys)} labels for scores of shape {results[name].shape}")
-        columns, keys = self._sorted_keys[name]
-        return [dict(zip(keys, row, strict=False)) for row in results[name].reshape(-1, len(keys))[:, columns].tolist()]
+        if name in edges.map_outputs:
+            return _dictionaries(name, edges.map_outputs[name])
+        if name not in edges.sequence_outputs:
+            return partial(tensor, name) if name in edges.string_outputs else None
+        if (length := edges.sequence_outputs[name]) is None:
+            return lambda results, strings: None
+        return lambda results, strings: [tensor(element_name(name, n), results, strings) for n in range(length)]
+
+
+def _dictionaries(name: str, keys: list[Any]) -> Callable[[Results, Array], list[dict[Any, float]]]:
+    """Each in the order of its keys, as ONNX Runtime's are."""
+    in_order = sorted(keys)
+    columns = None if in_order == keys else sorted(range(len(keys)), key=keys.__getitem__)
+
+    def make(results: Results, strings: Array) -> list[dict[Any, float]]:
+        scores = results[name]
+        if scores.shape[-1:] != (len(keys),):
+            raise InputError(f"output '{name}' has {len(keys)} labels for scores of shape {scores.shape}")
+        scores = scores if scores.ndim == 2 else scores.reshape(-1, len(keys))
+        return [dict(zip(in_order, row)) for row in (scores[:, columns] if columns else scores).tolist()]  # noqa: B905
+
+    return make

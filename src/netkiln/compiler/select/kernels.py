@@ -100,7 +100,8 @@ def _custom(step: StepBuilder, op: CustomOp, node: Node) -> Custom:
 def _trees(step: StepBuilder, node: Node) -> TreeScores:
     (x, _, roots, scores, _), width = node.inputs, dim.evaluate(node.inputs[3].shape[1], {})
     operands = tuple(step.operands.place(value, 0)[0] for value in (node.output, *node.inputs))
-    return TreeScores(operands, scores.dtype, x.shape[0], x.shape[1], roots.size, width, **node.attrs)
+    (rows, features), (parts, trees) = x.shape, roots.shape
+    return TreeScores(operands, scores.dtype, rows, features, parts, trees, width, **node.attrs)
 
 
 def _scatter(step: StepBuilder, node: Node, *, writes: bool = True) -> Step:

@@ -14,6 +14,9 @@ from netkiln.ops.dynamic import checked
 from netkiln.ops.reduction import Reducer, identity_of
 from netkiln.ops.trees import TREE_SCORES, TREES_AT_ONCE, Slot
 
+# Threads share even one row's work, by parts of the forest. Each part has its own totals for a row.
+_LEAST_PART, _MOST_PARTS, _MOST_TOTALS = 100, 4, 64
+
 
 class Mode(IntEnum):
     BRANCH_LEQ = 0
@@ -76,7 +79,8 @@ def scores_of(forest: Forest, x: Value, targets: int, combine: Reducer) -> Value
     columns, features, thresholds, is_swapped = _tests(forest, x)
     lefts, rights = np.where(is_swapped, [forest.if_false, forest.if_true], [forest.if_true, forest.if_false])
     # Each branch has a pair of slots, which hold copies of its children. The roots follow, and then idle ones.
-    count, idle = len(features), np.full(-len(forest.roots) % TREES_AT_ONCE, len(features) + forest.leaf_count)
+    count, parts = len(features), max(min(len(forest.roots) // _LEAST_PART, _MOST_TOTALS // targets, _MOST_PARTS), 1)
+    idle = np.full(-len(forest.roots) % (parts * TREES_AT_ONCE), count + forest.leaf_count)
     nodes = np.concatenate([np.stack([lefts, rights], 1).ravel(), forest.roots, idle])
     word, is_branch = np.dtype(f"i{x.dtype.itemsize}"), nodes < count
     slots, branches = np.zeros((len(nodes), len(Slot)), word), nodes[is_branch]
@@ -84,8 +88,9 @@ def scores_of(forest: Forest, x: Value, targets: int, combine: Reducer) -> Value
     slots[:, Slot.LEAF] = np.maximum(nodes - count, 0)
     slots[is_branch, : Slot.LEAF] = np.stack([thresholds.view(word)[branches], features[branches], 2 * branches], 1)
     scores, firsts = _leaf_scores(forest, targets, combine, x.dtype)
-    tables = slots, np.arange(2 * count, len(nodes), dtype=word), scores, firsts.astype(word)
-    return TREE_SCORES(columns, *map(ops.constant, tables), targets=targets, combine=combine)
+    tables = slots, np.arange(2 * count, len(nodes), dtype=word).reshape(parts, -1), scores, firsts.astype(word)
+    totals = TREE_SCORES(columns, *map(ops.constant, tables), targets=targets, combine=combine)
+    return ops.cast(ops.reduce(totals, combine, 0, keepdims=False), x.dtype)
 
 
 def _tests(forest: Forest, x: Value) -> tuple[Value, Array, Array, Array]:
