@@ -21,6 +21,7 @@ from netkiln.ops.reduction import Reducer
 
 _MOST_LANES = 16 * VECTORS_AT_ONCE
 _LEAST_PREFETCHED = 512  # elements of a row
+_LEAST_WIDE = 1024  # from which a row takes several vectors at once
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,9 @@ class Row:
 
     def __init__(self, k: Kernel, launch: Launch, kernel: RowKernel) -> None:
         self.k, self.launch, self.kernel = k, launch, kernel
-        self.lanes = lanes_along_row(kernel.along, [kernel.source, kernel.epilogue], k.target.lanes(kernel.dtype))
+        self.lanes = k.target.lanes(kernel.dtype)
+        if dim.bounds(kernel.along.extent)[0] >= _LEAST_WIDE:
+            self.lanes = lanes_along_row(kernel.along, [kernel.source, kernel.epilogue], self.lanes)
         self.length = kernel.along.extent
         self.memory = launch.scratch(kernel.dtype)
 
