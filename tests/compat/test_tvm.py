@@ -37,6 +37,12 @@ def padded(data, fill=0):
 
 def test_operators_agree_with_numpy():
     last, flat = sym.transpose(x, axes=(0, 2, 3, 1)), sym.flatten(data=x)
+    rounded_up = {"pool_size": (2, 2), "strides": (3, 3), "padding": (1, 1), "ceil_mode": True}
+
+    def beyond(fill):
+        """The last window has only padding, and NNVM keeps it."""
+        return np.pad(X, [(0, 0), (0, 0), (1, 3), (1, 3)], constant_values=fill)
+
     cases = [
         ((2 - x) * x / 4 + np.float32(3) / x - (-x) ** 2, (2 - X) * X / 4 + 3 / X - X**2),
         (sym.sqrt(sym.exp(x)) + sym.log(x) * sym.tanh(x), np.sqrt(np.exp(X)) + np.log(X) * np.tanh(X)),
@@ -47,6 +53,15 @@ def test_operators_agree_with_numpy():
         (sym.max(x, axis=1, exclude=True), X.max((0, 2, 3))),
         (sym.broadcast_sub(x, sym.mean(x, axis=(0, -1), keepdims=True)), X - X.mean((0, 3), keepdims=True)),
         (sym.reshape(x, shape=(0, -1, 2)), X.reshape(2, -1, 2)),
+        (sym.reshape(x, shape=(-3, -2)), X.reshape(6, 4, 4)),
+        (sym.reshape(x, shape=(2, 0, -4, -1, 2, -2, 1)), X.reshape(2, 3, 2, 2, 4, 1)),
+        (sym.squeeze(sym.sum(x, keepdims=True)), X.sum()[None]),
+        (sym.max_pool2d(x, **rounded_up), windows(beyond(-np.inf), 2, 3).max((4, 5))),
+        (
+            sym.avg_pool2d(x, **rounded_up),
+            windows(beyond(0), 2, 3).sum((4, 5)) / np.float32([1, 2, 1])[:, None] / np.float32([1, 2, 1]),
+        ),
+        (sym.avg_pool2d(x, **rounded_up, count_include_pad=True), windows(beyond(0), 2, 3).mean((4, 5))),
         (sym.expand_dims(x, axis=-1, num_newaxis=2), X[..., None, None]),
         (sym.concatenate(x, x + 1), np.concatenate([X, X + 1], 1)),
         (sym.matmul(flat, flat, transpose_b=True), X.reshape(2, -1) @ X.reshape(2, -1).T),

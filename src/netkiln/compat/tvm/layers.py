@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeVar
 from netkiln import ops
 from netkiln.base.errors import ModelError, UnsupportedError
 from netkiln.compat.tvm.symbols import Learned, Symbol, symbolic
-from netkiln.ir import Value, dim
+from netkiln.ir import Size, Value, dim
 from netkiln.ops import convolution, pooling
 from netkiln.ops.core import normalize_axes
 from netkiln.ops.linear import Window
@@ -33,13 +33,18 @@ def _binary(function: Callable[[Value, Value], Value]) -> Callable[..., Value]:
     return lambda lhs, rhs: function(lhs, rhs)
 
 
+def _with_an_axis(x: Value) -> Value:
+    """NNVM has no scalars."""
+    return x if x.rank else ops.reshape(x, [1])
+
+
 def _reduction(function: Callable[..., Value]) -> Callable[..., Value]:
     def reduce(data: Value, *, axis: Axes = None, keepdims: bool = False, exclude: bool = False) -> Value:
         if axis is None or axis in ((), []):
             return function(data, None, keepdims) if keepdims else ops.reshape(function(data), [1])
         named = normalize_axes(axis, data.rank)
         result = function(data, [each for each in range(data.rank) if (each in named) != exclude], keepdims)
-        return result if result.rank else ops.reshape(result, [1])  # NNVM has no scalars
+        return _with_an_axis(result)
 
     return reduce
 
@@ -100,9 +105,20 @@ def flatten(data: Value) -> Value:
 
 @_operator
 def reshape(data: Value, *, shape: Sequence[int]) -> Value:
-    if min(shape, default=0) < -1 or 0 in shape[data.rank :]:
-        raise UnsupportedError(f"the shape {shape} may hold only sizes, -1, and 0 to keep one of the input's")
-    return ops.reshape(data, [size or data.shape[axis] for axis, size in enumerate(shape)])
+    """0 keeps a size, -1 takes what is left, -2 keeps the rest, -3 joins two, and -4 splits one into the next two."""
+    codes, left, sizes = list(shape), list(data.shape), list[Size]()
+    while codes:
+        code = codes.pop(0)
+        if code < -4 or len(left) < {0: 1, -3: 2, -4: 1}.get(code, 0) or (code == -4 and len(codes) < 2):
+            raise ModelError(f"the shape {shape} does not suit {data.type}")
+        count = {-2: len(left), -3: 2}.get(code, 1)
+        taken, left = left[:count], left[count:]
+        if code == -4:
+            first, second = codes.pop(0), codes.pop(0)
+            sizes += [taken[0] // second if first == -1 else first, taken[0] // first if second == -1 else second]
+        else:
+            sizes += [dim.product(taken)] if code == -3 else taken if code in (0, -2) else [code]
+    return ops.reshape(data, sizes)
 
 
 @_operator
@@ -119,7 +135,7 @@ def expand_dims(data: Value, *, axis: int, num_newaxis: int = 1) -> Value:
 @_operator
 def squeeze(data: Value, *, axis: Axes = None) -> Value:
     ones = [each for each, size in enumerate(data.shape) if size == 1]
-    return ops.squeeze(data, ones if axis is None or axis in ((), []) else axis)
+    return _with_an_axis(ops.squeeze(data, ones if axis is None or axis in ((), []) else axis))
 
 
 @_operator
@@ -208,8 +224,10 @@ def conv2d(
     return _in_layout(layout, data, convolve)
 
 
-def _window(pool_size: Pair, strides: Pair, padding: Pair) -> Window:
-    return ops.window(pool_size, strides, None, _pads(padding))
+def _window(pool_size: Pair, strides: Pair, padding: Pair, ceil_mode: bool) -> Window:
+    """NNVM rounds up by padding more. Unlike ONNX and PyTorch, it keeps a last window that has only padding."""
+    pads = zip(_pads(padding), strides, strict=False)
+    return ops.window(pool_size, strides, None, [(a, b + (stride - 1) * ceil_mode) for (a, b), stride in pads])
 
 
 @_operator
@@ -222,8 +240,8 @@ def max_pool2d(
     layout: Layout = "NCHW",
     ceil_mode: bool = False,
 ) -> Value:
-    window = _window(pool_size, strides, padding)
-    return _in_layout(layout, data, lambda x: pooling.max_pool(x, window, ceil_mode=ceil_mode))
+    window = _window(pool_size, strides, padding, ceil_mode)
+    return _in_layout(layout, data, lambda x: pooling.max_pool(x, window))
 
 
 @_operator
@@ -237,10 +255,13 @@ def avg_pool2d(
     ceil_mode: bool = False,
     count_include_pad: bool = False,
 ) -> Value:
-    window = _window(pool_size, strides, padding)
-    return _in_layout(
-        layout, data, lambda x: pooling.average_pool(x, window, ceil_mode=ceil_mode, count_padding=count_include_pad)
-    )
+    window = _window(pool_size, strides, padding, ceil_mode)
+
+    def average(x: Value) -> Value:
+        counts = ops.maximum(ops.pool(ops.full([1, 1, *x.shape[2:]], 1, x.dtype), "add", window), 1)
+        return ops.pool(x, "add", window) / (dim.product(window.kernel) if count_include_pad else counts)
+
+    return _in_layout(layout, data, average)
 
 
 @_operator
