@@ -10,7 +10,7 @@ import numpy as np
 import netkiln as nk
 from netkiln.frontends.aten import importer
 from netkiln.ops.reference import evaluate
-from netkiln.torch import launch, random
+from netkiln.torch import launch, panels, random
 from netkiln.torch.compile import programs
 from netkiln.torch.device import kernels
 
@@ -34,7 +34,8 @@ def use_the_reference():
         ).values()
         for array, output, address in zip(results, self.outputs, addresses[len(arrays) - unread :], strict=True):
             if found is not None:
-                shape = tuple(array.shape[output.result.order.index(axis)] for axis in range(array.ndim))
+                order = output.result.order
+                shape = tuple(array.shape[order.index(axis)] for axis in range(len(order)))
                 tensor, address = self.blank_for(output.result, shape)()
                 found.append(tensor)
             ctypes.memmove(address, array.tobytes(), array.nbytes)
@@ -48,7 +49,9 @@ def use_the_reference():
         return SimpleNamespace(inputs=graph.inputs, run=lambda arrays: evaluate(graph, arrays))
 
     kernels.disk = SimpleNamespace(capacity=int, fetch_or_build=lambda name, build, evicts: build())
+    kernels._state = lambda *arguments: ()
     kernels.Build = lambda graph, target: SimpleNamespace(artifact=lambda: graph)
     kernels.load = programs.load = programs.artifact_for = lambda graph: graph
+    panels.load = panels.artifact_for = lambda graph: graph
     without_code = launch.Launch.__init__
     launch.Launch.__init__, launch.Launch.run, nk.compile = prepare, run, model

@@ -27,6 +27,8 @@ def spoilt(count):
         (ONES.half(), ONES.half() + 2**-10),
         ([ONES.bfloat16(), 1.0], (ONES.bfloat16(), 1.0)),
         (ONES[:2], [1, 1]),
+        (ONES * NAN, ONES * NAN),
+        (ONES.bfloat16() / 16, ONES.bfloat16() / 16 + 2**-10),
         (ONES[:0].numpy(), ONES[:0].numpy()),
     ],
 )
@@ -42,6 +44,8 @@ def test_rtol_equal_accepts(x, y):
         (ONES, spoilt(3), "3 of 20000"),
         (ONES.half(), ONES.half() + 2**-9, "over 0.001"),
         (ONES, ONES * NAN, "values differ"),
+        (ONES, torch.cat([ONES[:1] * NAN, ONES[1:]]), "where they are NaN"),
+        (ONES.bfloat16(), spoilt(1).bfloat16(), "1 of 20000"),
         (np.int8([-128]), np.int8([127]), "values differ"),
         (np.array([True]), np.array([False]), "values differ"),
         (ONES, ONES[None], "shapes differ"),
@@ -93,4 +97,4 @@ def test_a_script_runs_all_its_tests_and_reports_the_one_that_fails():
     command = [sys.executable, "-m", "netkiln", "compat", Path(__file__).with_name("npu_script.py")]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 1 and "FAIL: test_that_is_wrong" in result.stderr, result.stderr
-    assert "Ran 4 tests" in result.stderr and result.stderr.endswith("FAILED (failures=1)\n"), result.stderr
+    assert "Ran 12 tests" in result.stderr and result.stderr.endswith("FAILED (failures=1, skipped=1)\n"), result.stderr

@@ -9,8 +9,8 @@ from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
+from netkiln.torch import cache as backend_cache
 from netkiln.torch.compile import backend
-from netkiln.torch.compile import cache as backend_cache
 from netkiln.torch.compile import programs as backend_programs
 
 

@@ -165,7 +165,7 @@ def test_a_failed_check_quotes_the_sizes_of_its_own_call():
 @pytest.mark.parametrize(
     ("misuse", "error", "message"),
     [
-        (lambda: counting(3) + counting(4), RuntimeError, "broadcast"),
+        (lambda: counting(3) + counting(4), RuntimeError, "must match the size"),
         (lambda: counting(3, 2) @ counting(3, 2), RuntimeError, r"\[3, 2\]"),
         (lambda: counting(3) + torch.ones(3), RuntimeError, "same device"),
         (lambda: counting(3)[torch.tensor([5])], IndexError, "index 5 is out of range"),
@@ -180,7 +180,7 @@ def test_a_failed_check_quotes_the_sizes_of_its_own_call():
         (lambda: torch.empty(-1, device="kiln"), RuntimeError, "negative dimension"),
         (lambda: torch.empty(2**50, device="kiln"), torch.OutOfMemoryError, "does not fit"),
         (lambda: torch.empty(1, device="kiln:1"), RuntimeError, "no device kiln:1"),
-        (lambda: torch.fft.rfft(counting(4)), NotImplementedError, "aten._fft_r2c"),
+        (lambda: torch.linalg.qr(counting(2, 2)), NotImplementedError, "aten.linalg_qr"),
         (lambda: netkiln.torch.register("other"), nk.Error, "has 'kiln' already"),
     ],
 )
@@ -201,11 +201,11 @@ def test_the_fallback_is_an_option_and_warns():
     x = counting(2, 2) + 1
     netkiln.torch.register(cpu_fallback=True)
     try:
-        with pytest.warns(RuntimeWarning, match="aten.special_airy_ai"):
-            found = torch.special.airy_ai(x)
+        with pytest.warns(RuntimeWarning, match="aten.linalg_qr"):
+            found = torch.linalg.qr(x).R
     finally:
         netkiln.torch.register()
-    assert_close(found.cpu(), torch.special.airy_ai(x.cpu()))
+    assert_close(found.cpu(), torch.linalg.qr(x.cpu()).R)
     assert found.device == x.device
 
 

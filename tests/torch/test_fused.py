@@ -167,7 +167,7 @@ BYTES = torch.ones(2, 3, dtype=torch.int8)
         (lambda x: fused.swiglu(x), "even size"),
         (lambda x: fused.rotary_embedding(x[0, :4], x[:, :4], x[:, :4]), "must broadcast to x"),
         (lambda x: fused.quant_matmul(x, x.T, x[0, :1]), "int8 matrices"),
-        (lambda x: fused.quant_matmul(BYTES, BYTES, x[0, :1]), r"\[2, 3\]"),
+        (lambda x: fused.quant_matmul(BYTES, BYTES, x[0, :1]), "3 columns meet 2 rows"),
         (lambda x: fused.ifmr(*histogram_of(x), search_start=1.0, search_end=1.0), "must end above its start"),
     ],
 )

@@ -42,7 +42,7 @@ class _Finder(MetaPathFinder, Loader):
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         if name.partition(".")[0] not in _TABLES:
             return None
-        if name not in _table(name):
+        if name not in _TABLES and name not in _table(name):  # asking whether a package is there loads nothing
             parent, _, last = name.rpartition(".")
             raise MissingModule(_explain(parent, last))
         # Only for a package does a failed `from module import name` come here, where it gets explained.
@@ -51,3 +51,5 @@ class _Finder(MetaPathFinder, Loader):
     def exec_module(self, module: ModuleType) -> None:
         name = module.__name__
         vars(module).update(_table(name)[name], __getattr__=partial(_submodule, name))
+        if on_import := vars(module).pop("__on_import__", None):
+            on_import()

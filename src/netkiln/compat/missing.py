@@ -1,8 +1,11 @@
 """What a script sees when it uses a name that has no adapter."""
 
+import difflib
 from typing import TYPE_CHECKING
 
 from netkiln.base.errors import UnsupportedError
+
+_MOST_LISTED = 40
 
 
 class MissingAttribute(UnsupportedError, AttributeError):
@@ -14,8 +17,11 @@ class MissingModule(UnsupportedError, ModuleNotFoundError):
 
 
 def not_provided(owner: str, name: str, provided: list[str]) -> str:
-    public = ", ".join(sorted(each for each in provided if not each.startswith("_")))
-    return f"netkiln compat does not provide {owner}.{name}." + (f" {owner} has {public}." if public else "")
+    public, refusal = sorted(each for each in provided if not each.startswith("_")), f"{owner}.{name}"
+    if len(public) > _MOST_LISTED:
+        nearest = ", ".join(difflib.get_close_matches(name, public))
+        return f"netkiln compat does not provide {refusal}." + (f" The nearest are {nearest}." if nearest else "")
+    return f"netkiln compat does not provide {refusal}." + (f" {owner} has {', '.join(public)}." if public else "")
 
 
 class Adapter:

@@ -1,8 +1,11 @@
 """The activation functions beside those in `nn`."""
 
+from collections.abc import Callable
+
+from netkiln.base.errors import ModelError
 from netkiln.ir import Value
 from netkiln.ops.elementwise import absolute, clip, exp, log, tanh, where
-from netkiln.ops.nn import relu, sigmoid, widening
+from netkiln.ops.nn import gelu, gelu_tanh, relu, sigmoid, widening
 
 
 @widening
@@ -43,3 +46,18 @@ def softplus(x: Value) -> Value:
 @widening
 def mish(x: Value) -> Value:
     return x * tanh(softplus(x))
+
+
+@widening
+def quick_gelu(x: Value) -> Value:
+    return x * sigmoid(x * 1.702)
+
+
+_BY_NAME = {each.__name__: each for each in (mish, quick_gelu, relu, sigmoid, silu)}
+_BY_NAME |= {"gelu": gelu, "gelu_tanh": gelu_tanh, "identity": lambda x: x}
+
+
+def activation_named(name: str) -> Callable[[Value], Value]:
+    if name not in _BY_NAME:
+        raise ModelError(f"the activation is one of {', '.join(sorted(_BY_NAME))}, not {name!r}")
+    return _BY_NAME[name]

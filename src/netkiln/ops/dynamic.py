@@ -17,7 +17,7 @@ from netkiln.ops.core import sizes as size_tensor
 from netkiln.ops.elementwise import cast
 from netkiln.ops.indexing import iota, take
 from netkiln.ops.movement import CONCAT, RESHAPE, reshape
-from netkiln.ops.reduction import reduce_sum
+from netkiln.ops.reduction import reduce_max, reduce_sum
 
 
 def _read_type(needs: Needs, x: TensorType, binds: tuple[Symbol, ...]) -> tuple[TensorType, ...]:
@@ -105,6 +105,12 @@ def checked(x: Value, state: Callable[[Needs], object]) -> Value:
     return CHECKED(x, requirements=needs.undecided) if needs.undecided else x
 
 
+def provided(x: Value, holds: Value, message: str) -> Value:
+    """`x`, but the run fails with `message` unless every element of `holds` is true."""
+    (failures,) = read_sizes(cast(reduce_max(~holds), INT64))
+    return checked(x, lambda needs: needs.at_least(0, failures, message))
+
+
 def with_shape(x: Value, shape: Sequence[Size], role: str) -> Value:
     """`x`, which must have `shape` without broadcasting. Errors call it `role`."""
     message = f"{role} has the shape {format_shape(x.shape)}, but must have {format_shape(shape)}"
@@ -127,7 +133,12 @@ def _mix(bits: Value) -> Value:
 
 def random_bits(shape: Iterable[SizeLike], seed: int | None = None) -> Value:
     """New uint64 at each run. With a `seed`, each loaded model gives the same series of them."""
-    sizes, state, golden = as_shape(shape), RANDOM_STATE(), 0x9E3779B97F4A7C15
+    return mixed_bits(RANDOM_STATE(), shape, seed)
+
+
+def mixed_bits(state: Value, shape: Iterable[SizeLike], seed: int | None = None) -> Value:
+    """The uint64 that follow from a `state` of two."""
+    sizes, golden = as_shape(shape), 0x9E3779B97F4A7C15
     key = _mix(_mix(state[1] + golden) ^ (state[0] if seed is None else seed % 2**64))
     return reshape(_mix(key + cast(iota(dim.product(sizes)), UINT64) * golden), sizes)
 

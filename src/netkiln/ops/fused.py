@@ -3,32 +3,30 @@
 A normalization runs over as many last axes as its scale has. Its statistics keep those axes, with the size 1.
 """
 
-from netkiln.base import dtypes
-from netkiln.base.dtypes import FLOAT32, INT8, INT32, INT64, DType
+import operator
+from collections.abc import Sequence
+
+from netkiln.base.dtypes import INT64
 from netkiln.base.errors import ModelError
-from netkiln.ir import Value, dim
+from netkiln.ir import Value
 from netkiln.ir.types import format_shape
-from netkiln.ops.activations import silu
-from netkiln.ops.core import Axes, normalize_axis, with_size
+from netkiln.ops.activations import activation_named, silu
+from netkiln.ops.core import Axes, constant, normalize_axis
 from netkiln.ops.dynamic import checked, with_shape
-from netkiln.ops.elementwise import absolute, cast, equal, minimum, where
+from netkiln.ops.elementwise import cast, clip, minimum, remainder
 from netkiln.ops.gradients import standardize_gradient, sum_to
-from netkiln.ops.indexing import iota, take
-from netkiln.ops.movement import concat, expand_dims, narrow, reshape, squeeze
-from netkiln.ops.nn import rms_normalize_and_measure, sigmoid, standardize_and_measure
-from netkiln.ops.quantization import store
-from netkiln.ops.reduction import mean, reduce_max, reduce_sum
+from netkiln.ops.indexing import gather, iota, take
+from netkiln.ops.movement import concat, move_axis, narrow, reshape, squeeze
+from netkiln.ops.nn import per_channel, rms_normalize_and_measure, sigmoid, standardize_and_measure, wide_floats
+from netkiln.ops.normalization import split_groups
+from netkiln.ops.quantizers import dynamic_quantize as dynamic_quantize
+from netkiln.ops.quantizers import quantized_matmul as quantized_matmul
+from netkiln.ops.reduction import mean
 from netkiln.ops.rotary import rotate, rotate_half
 
 
-def _wide(x: Value) -> Value:
-    if not dtypes.is_float(x.dtype):
-        raise ModelError(f"expected a floating point tensor, but got {x.dtype}")
-    return cast(x, dtypes.arithmetic_dtype(x.dtype))
-
-
 def _like(x: Value, other: Value, role: str) -> Value:
-    return cast(_wide(with_shape(x, other.shape, role)), other.dtype)
+    return cast(wide_floats(with_shape(x, other.shape, role)), other.dtype)
 
 
 class _Rows:
@@ -38,12 +36,12 @@ class _Rows:
         if not 0 < gamma.rank <= x.rank:
             raise ModelError(f"gamma must have the shape of the last axes of {x.type}, but is {gamma.type}")
         first = x.rank - gamma.rank
-        self.x, self.axes = _wide(x), Axes(range(first, x.rank))
-        self.gamma = cast(_wide(with_shape(gamma, x.shape[first:], "gamma")), self.x.dtype)
+        self.x, self.axes = wide_floats(x), Axes(range(first, x.rank))
+        self.gamma = cast(wide_floats(with_shape(gamma, x.shape[first:], "gamma")), self.x.dtype)
         self._kept = (*x.shape[:first], *[1] * gamma.rank)
 
     def statistic(self, value: Value, role: str) -> Value:
-        return cast(_wide(with_shape(value, self._kept, role)), self.x.dtype)
+        return cast(wide_floats(with_shape(value, self._kept, role)), self.x.dtype)
 
     def residual(self, gx: Value, alpha: Value | float) -> Value:
         return self.x * alpha + _like(gx, self.x, "gx")
@@ -79,7 +77,7 @@ def rms_norm(x: Value, gamma: Value, epsilon: float = 1e-6) -> tuple[Value, Valu
 
 def add_rms_norm(x1: Value, x2: Value, gamma: Value, epsilon: float) -> tuple[Value, Value, Value]:
     """`rms_norm` of the sum, and then the sum."""
-    total = cast(_wide(x1) + _like(x2, _wide(x1), "x2"), x1.dtype)
+    total = cast(wide_floats(x1) + _like(x2, wide_floats(x1), "x2"), x1.dtype)
     return *rms_norm(total, gamma, epsilon), total
 
 
@@ -104,20 +102,20 @@ def _angles(x: Value, *tables: Value) -> list[Value]:
         raise ModelError(f"cos and sin must broadcast to x, which is {x.type}")
     shapes = [[1 if a == 1 else b for a, b in zip(each.shape[::-1], x.shape[::-1], strict=False)] for each in tables]
     return [
-        cast(_wide(with_shape(each, shape[::-1], role)), x.dtype)
+        cast(wide_floats(with_shape(each, shape[::-1], role)), x.dtype)
         for each, shape, role in zip(tables, shapes, ("cos", "sin"), strict=True)
     ]
 
 
 def rotary_embedding(x: Value, cos: Value, sin: Value, interleaved: bool = False) -> Value:
-    wide = _wide(_even(x, -1))
+    wide = wide_floats(_even(x, -1))
     return cast(rotate(wide, *_angles(wide, cos, sin), interleaved=interleaved), x.dtype)
 
 
 def rotary_embedding_gradient(
     gradient: Value, x: Value, cos: Value, sin: Value, interleaved: bool = False
 ) -> tuple[Value, Value, Value]:
-    wide = _wide(_even(x, -1))
+    wide = wide_floats(_even(x, -1))
     gradient = _like(gradient, wide, "the gradient")
     wide_cos, wide_sin = _angles(wide, cos, sin)
     of_x = gradient * wide_cos - rotate_half(gradient * wide_sin, interleaved=interleaved)
@@ -129,7 +127,7 @@ def rotary_embedding_gradient(
 def _halves(x: Value, axis: int) -> tuple[Value, Value]:
     x = _even(x, axis)
     half = x.shape[axis] // 2
-    return _wide(narrow(x, axis, 0, half)), _wide(narrow(x, axis, half, half))
+    return wide_floats(narrow(x, axis, 0, half)), wide_floats(narrow(x, axis, half, half))
 
 
 def swiglu(x: Value, axis: int) -> Value:
@@ -146,63 +144,53 @@ def swiglu_gradient(gradient: Value, x: Value, axis: int) -> Value:
     return concat([cast(of_gate, x.dtype), cast(of_value, x.dtype)], axis)
 
 
-def dynamic_quantize(x: Value, smoothing: Value | None = None, group_ends: Value | None = None) -> tuple[Value, Value]:
-    """Each row of `x * smoothing` as int8, and its float32 scale, which is 0 for a row of zeros.
-
-    With `group_ends`, the counts of rows up to the end of each group, `smoothing` has a row for each group.
-    """
-    if not x.rank:
-        raise ModelError("x must have at least one axis")
-    wide = cast(_wide(x), FLOAT32)
-    if smoothing is not None:
-        wide = wide * cast(_wide(_smoothing_of_rows(x, smoothing, group_ends)), FLOAT32)
-    elif group_ends is not None:
-        raise ModelError("group_index needs smooth_scales")
-    absolute_maximum = reduce_max(absolute(wide), -1)
-    scale = where(absolute_maximum < 0, 0, absolute_maximum) / 127  # an empty row has none
-    return store(wide / where(equal(scale, 0), 1, scale), None, INT8), squeeze(scale, -1)
+def gated(x: Value, activation: str, axis: int = -1, gate_first: bool = True) -> Value:
+    """The activation of one half of `axis`, times the other half."""
+    gate, value = _halves(x, normalize_axis(axis, x.rank))[:: 1 if gate_first else -1]
+    return cast(activation_named(activation)(gate) * value, x.dtype)
 
 
-def _smoothing_of_rows(x: Value, smoothing: Value, group_ends: Value | None) -> Value:
-    if group_ends is None:
-        return with_shape(smoothing, x.shape[-1:], "smooth_scales")
-    if group_ends.rank != 1 or not dtypes.is_integer(group_ends.dtype):
-        raise ModelError(f"group_index must be a vector of integers, not {group_ends.type}")
-    table, rows = with_shape(smoothing, [group_ends.size, x.shape[-1]], "smooth_scales"), dim.product(x.shape[:-1])
-    passed = reduce_sum(cast(expand_dims(iota(rows), 1) >= cast(group_ends, INT64), INT64), 1, keepdims=False)
-    return take(table, reshape(minimum(passed, group_ends.size - 1), x.shape[:-1]), 0)
+def clipped_swiglu(x: Value, axis: int, alpha: float, limit: float, shift: float, interleaved: bool) -> Value:
+    """gpt-oss's. The gate is at most `limit`, and the value is within it and then has `shift` added."""
+    axis = normalize_axis(axis, x.rank)
+    gate, value = _halves(x, axis)
+    if interleaved:
+        gate, value = (wide_floats(narrow(_even(x, axis), axis, start, gate.shape[axis], 2)) for start in (0, 1))
+    gate = minimum(gate, limit)
+    return cast(gate * sigmoid(gate * alpha) * (clip(value, -limit, limit) + shift), x.dtype)
 
 
-def quantized_matmul(
-    a: Value, b: Value, scale: Value, offset: Value | None, row_scale: Value | None, bias: Value | None, dtype: DType
+def group_norm_swish(
+    x: Value, groups: int, weight: Value | None, bias: Value | None, epsilon: float, beta: float
+) -> tuple[Value, Value, Value]:
+    """`y * sigmoid(beta * y)` of the group norm `y`. Then each group's mean and inverse deviation."""
+    standard, *statistics = standardize_and_measure(split_groups(wide_floats(x), groups), axes=(2,), epsilon=epsilon)
+    y = reshape(standard, x.shape)
+    for parameter, role, combine in ((weight, "weight", operator.mul), (bias, "bias", operator.add)):
+        if parameter is not None:
+            y = combine(y, per_channel(cast(with_shape(parameter, x.shape[1:2], role), y.dtype), y))
+    y = cast(cast(y, x.dtype), y.dtype)  # as the two layers would round it
+    average, inverse = (squeeze(each, 2) for each in statistics)
+    return cast(y * sigmoid(y * beta), x.dtype), average, inverse
+
+
+def rotary_from_table(
+    x: Value, positions: Value, table: Value, interleaved: bool, sources: Sequence[int] | None
 ) -> Value:
-    """`(a @ b + bias) * scale * row_scale + offset` for int8 matrices, whose product is exact.
+    """`x` is (tokens, heads, size). A row of `table` has a position's cosines and then its sines.
 
-    A float `bias` is added after scaling. An int8 result rounds and saturates, and an int32 one is not scaled.
+    As many elements turn as the row has. With `sources`, `positions` has several rows, as in Qwen2-VL, and each
+    angle takes the row that its source names.
     """
-    if a.dtype != INT8 or b.dtype != INT8 or min(a.rank, b.rank) < 2:
-        raise ModelError(f"the operands must be int8 matrices, not {a.type} and {b.type}")
-    if dtype not in (INT8, INT32) and not dtypes.is_float(dtype):
-        raise ModelError(f"the result may be int8, int32 or a float, not {dtype}")
-    sums, shifts = cast(a, INT32) @ cast(b, INT32), [] if offset is None else [("offset", offset)]
-
-    def per_column(value: Value, role: str) -> Value:
-        leading = value.rank > 1 and role == "bias"  # one for each matrix of a batch
-        shape = with_size(sums.shape, sums.rank - 2, 1)[-value.rank :] if leading else sums.shape[-1:]
-        return reshape(value, ()) if value.size == 1 else with_shape(value, shape, role)
-
-    if bias is not None and bias.dtype == INT32:
-        sums = sums + per_column(bias, "bias")
-    elif bias is not None:
-        shifts.append(("bias", bias))
-    result = cast(sums, FLOAT32) * cast(_wide(per_column(scale, "scale")), FLOAT32)
-    if dtype == INT32:
-        if shifts or row_scale is not None:
-            raise ModelError("an int32 result takes no offset, pertoken_scale or float bias")
-        return sums
-    if row_scale is not None:
-        rows = with_shape(row_scale, a.shape[-1 - max(row_scale.rank, 1) : -1], "pertoken_scale")
-        result = result * expand_dims(cast(_wide(rows), FLOAT32), -1)
-    for role, shift in shifts:
-        result = result + cast(_wide(per_column(shift, role)), FLOAT32)
-    return store(result, None, INT8) if dtype == INT8 else cast(result, dtype)
+    if (x.rank, table.rank) != (3, 2):
+        raise ModelError(f"x must be (tokens, heads, size) and table a matrix, not {x.type} and {table.type}")
+    width, half = _even(table, 1).shape[1], table.shape[1] // 2
+    angle = iota(width) / 2 if interleaved else remainder(iota(width), half)
+    if sources:
+        rows = take(with_shape(constant(sources, INT64), [half], "sources"), angle, 0)
+        places = move_axis(gather(with_shape(positions, [positions.shape[0], x.shape[0]], "positions"), [rows]), 0, 1)
+    else:
+        places = with_shape(positions, x.shape[:1], "positions")[:, None]
+    cos, sin = (gather(table, [places, angle + start])[:, None] for start in (0, half))
+    turned = rotary_embedding(narrow(x, 2, 0, width), cos, sin, interleaved)
+    return turned if width == x.shape[2] else concat([turned, narrow(x, 2, width, x.shape[2] - width)], 2)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from netkiln.base import dtypes
+from netkiln.base.errors import ModelError
 from netkiln.ir import Value
 from netkiln.ops.core import Axes, composite, normalize_axes
 from netkiln.ops.elementwise import LIBM, cast, equal, erf, exp, maximum, rsqrt, sqrt, tanh, where
@@ -22,6 +23,13 @@ def widening(function: Callable[..., Value]) -> Callable[..., Value]:
         return cast(function(*wide, **keywords), x.dtype)
 
     return widened
+
+
+def wide_floats(x: Value) -> Value:
+    """`x` in its arithmetic type, provided that it is floats."""
+    if not dtypes.is_float(x.dtype):
+        raise ModelError(f"expected a floating point tensor, but got {x.dtype}")
+    return cast(x, dtypes.arithmetic_dtype(x.dtype))
 
 
 def relu(x: Value) -> Value:

@@ -38,6 +38,13 @@ def atan2(y: Value, x: Value) -> Value:
     return copy_sign(ops.where(sign_bit(x), math.pi - angle, angle), y)
 
 
+def hypot(a: Value, b: Value) -> Value:
+    a, b = ops.absolute(a), ops.absolute(b)
+    larger, smaller = ops.maximum(a, b), ops.minimum(a, b)
+    ratio = ops.where(ops.equal(larger, 0), 0, smaller / larger)
+    return ops.where(ops.equal(a, math.inf) | ops.equal(b, math.inf), math.inf, larger * ops.sqrt(ratio * ratio + 1))
+
+
 def sign(x: Value) -> Value:
     """-1, 0 or 1. NaN gives 0."""
     return ops.cast(x > 0, x.dtype) - ops.cast(x < 0, x.dtype)

@@ -7,7 +7,7 @@ from netkiln.base.dtypes import FLOAT32, UINT8
 from netkiln.ir import Size, Value, dim
 from netkiln.ops.core import composite, constant, make_node
 from netkiln.ops.elementwise import absolute, cast, rint, where
-from netkiln.ops.movement import expand_dims, narrow, pad_axis, reshape
+from netkiln.ops.movement import expand_dims, move_axis, narrow, pad_axis, reshape, transpose
 from netkiln.ops.reduction import reduce_max
 
 BLOCK = 32  # activations that share a scale, and the weights that do where netkiln chooses
@@ -42,6 +42,23 @@ def round_blocks(x: Value, *, block: int) -> Value:
     largest = reduce_max(absolute(split), -1)
     levels = rint(split * where(largest > LEAST_RANGE, LARGEST_LEVEL / largest, 0))
     return _joined(levels * (largest / LARGEST_LEVEL), depth)
+
+
+def pack_panels(matrices: Value, width: int, step_depth: int) -> Value:
+    """(..., depth, columns) as a GEMM reads them: (..., panels, steps, `width` columns, `step_depth` of each)."""
+    *batch, depth, columns = matrices.shape
+    panels, steps = dim.ceil_div(columns, width), depth // step_depth
+    padded = pad_axis(matrices, -1, 0, panels * width - columns)
+    split = move_axis(reshape(padded, [*batch, steps, step_depth, panels, width]), -2, -4)
+    return move_axis(split, -2, -1)
+
+
+@composite
+def unpack_panels(panels: Value, *, depth: int, columns: int) -> Value:
+    """The matrix that a caller has packed. A product reads the panels as they are."""
+    count, steps, width, step_depth = panels.shape
+    padded = reshape(transpose(panels, [1, 3, 0, 2]), [steps * step_depth, count * width])
+    return narrow(narrow(padded, 0, 0, depth), 1, 0, columns)
 
 
 STORED_WEIGHTS = (widen_weights, dequantize_blocks)

@@ -4,6 +4,7 @@ Importing this package changes nothing in PyTorch.
 """
 
 from netkiln.base.extras import missing_extra
+from netkiln.torch.releases import check_release
 
 __all__ = ["register"]
 
@@ -15,9 +16,12 @@ def register(name: str = "kiln", *, cpu_fallback: bool = False) -> None:
     own kernels. Calling this again with the same name changes only that option.
     """
     try:
-        from netkiln.torch.device import registration
+        import torch
     except ModuleNotFoundError as error:
         if error.name != "torch":
             raise
         raise missing_extra("torch", "the PyTorch device") from None
+    check_release(torch.__version__)
+    from netkiln.torch.device import registration
+
     registration.register(name, cpu_fallback)

@@ -3,7 +3,7 @@
 import ctypes
 import math
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -11,14 +11,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from netkiln import ops
 from netkiln.base.errors import CheckKind
 from netkiln.base.limits import MAX_THREADS
 from netkiln.base.pages import fresh_pages
 from netkiln.formats.kiln import Artifact
+from netkiln.frontends.aten.complex_numbers import from_pairs, part_type, to_pairs
+from netkiln.frontends.aten.dtypes import converted, tensor_of, to_torch
 from netkiln.frontends.aten.errors import Invalid, OutOfRange
-from netkiln.ir import Graph, Size, Symbol, dim
+from netkiln.ir import Graph, Size, Symbol, Value, dim
 from netkiln.ir.types import fill_message
 from netkiln.ops.dynamic import RANDOM_STATE
+from netkiln.ops.fourier import Complex
 from netkiln.runtime.context import WORD, Context, Words, buffer_table, data_words, shape_words
 from netkiln.runtime.loader import Code, Pool
 from netkiln.torch import random
@@ -43,6 +47,11 @@ class Result(NamedTuple):
     order: Ints
     computed_as: torch.dtype
 
+    @property
+    def stored_rank(self) -> int:
+        """The parts of a complex number are a last axis."""
+        return len(self.shape) + self.dtype.is_complex
+
 
 @dataclass(frozen=True)
 class Kernel:
@@ -51,6 +60,26 @@ class Kernel:
     input_shapes: tuple[tuple[Size, ...], ...]
     results: tuple[Result | None, ...]
     is_random: bool
+    overwrites: bool = False  # whether its result may be given its first operand's memory, most of which stays
+
+
+def operand_in(stored: Value, dtype: torch.dtype, view: Callable[[Value], Value]) -> Any:
+    """The `view` of an input that holds a tensor of `dtype`."""
+    return from_pairs(stored).map(view) if dtype.is_complex else view(stored)
+
+
+def stored_input(name: str, shape: Sequence[Any], dtype: torch.dtype) -> Value:
+    return ops.placeholder(name, [*shape, *[2] * dtype.is_complex], part_type(dtype))
+
+
+def stored_output(result: Any, order: Ints | None, dtype: torch.dtype | None = None) -> tuple[Value, Result]:
+    """What an operator gave, with its axes in `order` if that fits it, and converted to `dtype`."""
+    parts = result if isinstance(result, Complex) else Complex(tensor_of(result))
+    shape, own = parts.real.shape, to_torch(parts.real.dtype)
+    own = torch.promote_types(own, torch.chalf) if isinstance(result, Complex) else own
+    order, dtype = order if order and len(order) == len(shape) else tuple(range(len(shape))), dtype or own
+    parts = parts.map(lambda part: ops.transpose(converted(part, part_type(dtype)), order))
+    return to_pairs(parts) if dtype.is_complex else parts.real, Result(dtype, shape, order, own)
 
 
 def draws(graph: Graph) -> bool:
@@ -109,7 +138,7 @@ class Launch:
 
     def _new_table(self, code: Code, output_bytes: Sequence[int]) -> tuple[Words, list[Words]]:
         """The buffers, and the words in which the code leaves the outputs' shapes."""
-        shapes = [shape_words(0 for _ in each.result.shape) for each in self.outputs]
+        shapes = [shape_words([0] * each.result.stored_rank) for each in self.outputs]
         capacities = [*(0 for _ in self._input_shapes), *output_bytes, _ARENA_BYTES]
         return buffer_table(code.manifest.buffers, [*self._input_shapes, *shapes], capacities), shapes
 

@@ -23,11 +23,21 @@ CPU_KEY = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 
 LARGE = 64 * 1024
 _POOLED_SHARE = 8  # the pool keeps at most one part in this many of the machine's memory
-_storage_at = torch._C._construct_storage_from_data_pointer
+storage_at = torch._C._construct_storage_from_data_pointer
 _Anywhere = c_char * MAX_SIZE
 _free: defaultdict[int, list[mmap.mmap]] = defaultdict(list)  # by length. It takes no lock, since `__del__` adds to it
 # Storages that were made smaller, perhaps under their tensors. While there are any, every operand is checked.
 shrunk: dict[int, "weakref.ref[UntypedStorage]"] = {}
+
+
+class _Usage:
+    """The bytes of the large blocks that tensors hold. Counting the small ones would slow every operator."""
+
+    def __init__(self) -> None:
+        self.lent = self.peak = 0
+
+
+USAGE = _Usage()
 
 
 class _Loan:
@@ -37,12 +47,17 @@ class _Loan:
 
     def __init__(self, pages: mmap.mmap) -> None:
         self.pages = pages
+        USAGE.lent += len(pages)
+        USAGE.peak = max(USAGE.peak, USAGE.lent)
 
-    def __del__(self, free: Any = _free, limit: int = system.memory_bytes() // _POOLED_SHARE) -> None:
+    def __del__(
+        self, free: Any = _free, limit: int = system.memory_bytes() // _POOLED_SHARE, usage: _Usage = USAGE
+    ) -> None:
         # The defaults outlive this module's globals, which go early when the interpreter exits.
         if not hasattr(self, "pages"):  # Ctrl-C came as it was being made
             return
         held = length = len(self.pages)
+        usage.lent -= length
         for each, blocks in list(free.items()):
             held += each * len(blocks)
         if held > limit:
@@ -75,6 +90,10 @@ def _map(nbytes: int, length: int) -> mmap.mmap:
     raise torch.OutOfMemoryError(f"a tensor of {nbytes:,} bytes does not fit in memory")
 
 
+def pooled_bytes() -> int:
+    return sum(length * len(blocks) for length, blocks in list(_free.items()))
+
+
 def empty_cache() -> None:
     """Gives the pool's unused blocks back to the system."""
     _free.clear()
@@ -83,14 +102,19 @@ def empty_cache() -> None:
 def fill_storage(storage: Any, nbytes: int, device: torch.device) -> int:
     """Gives an empty storage new memory, and returns its address."""
     address, storage.netkiln_memory = allocate(nbytes)  # PyTorch keeps this object while any tensor uses it
-    storage._swap_data_ptr_(_storage_at(address, device, nbytes))
+    storage._swap_data_ptr_(storage_at(address, device, nbytes))
     return address
 
 
 def new_storage(nbytes: int, device: torch.device) -> UntypedStorage:
-    storage = cast(UntypedStorage, _storage_at(0, device, 0))
+    storage = cast(UntypedStorage, storage_at(0, device, 0))
     fill_storage(storage, nbytes, device)
     return storage
+
+
+def note_write(storage: UntypedStorage) -> None:
+    """Drops what was packed from it."""
+    vars(storage).pop("netkiln_panels", None)
 
 
 def resize_storage(storage: Any, nbytes: int) -> None:
@@ -98,11 +122,12 @@ def resize_storage(storage: Any, nbytes: int) -> None:
     if nbytes < 0:
         raise RuntimeError(f"a storage cannot have {nbytes} bytes")
     address, owner = allocate(nbytes)
+    note_write(storage)
     if nbytes < storage.nbytes():
         shrunk[id(storage)] = weakref.ref(storage, partial(shrunk.pop, id(storage)))
     memmove(address, storage.data_ptr(), min(nbytes, storage.nbytes()))
-    storage._swap_data_ptr_(_storage_at(0, storage.device, 0))  # one of the two must be empty
-    storage._swap_data_ptr_(_storage_at(address, storage.device, nbytes))
+    storage._swap_data_ptr_(storage_at(0, storage.device, 0))  # one of the two must be empty
+    storage._swap_data_ptr_(storage_at(address, storage.device, nbytes))
     storage.netkiln_memory = owner
 
 
@@ -115,7 +140,7 @@ def host_view(tensor: Tensor) -> Tensor:
     """A CPU tensor on the bytes of one on the device. It keeps them alive, unless `tensor` is resized."""
     checked_address(tensor)
     own = tensor.untyped_storage()
-    storage: Any = _storage_at(own.data_ptr(), CPU, own.nbytes())
+    storage: Any = storage_at(own.data_ptr(), CPU, own.nbytes())
     storage.netkiln_memory = own
     view = torch.empty(0, dtype=tensor.dtype, device=CPU)
     return view.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, UntypedStorage
 
+from netkiln.formats.abi import ALIGNMENT
 from netkiln.torch.layouts import Ints, dense_strides
 from netkiln.torch.memory import (
     CPU_KEY,
@@ -19,8 +20,10 @@ from netkiln.torch.memory import (
     fill_storage,
     host_view,
     new_storage,
+    note_write,
     resize_storage,
     span,
+    storage_at,
 )
 
 # Makes a tensor whose elements are not yet set, and gives their address too.
@@ -43,6 +46,8 @@ def _on_cpu(op: Any) -> Callable[..., Any]:
     return partial(op._handle.redispatch_boxed, CPU_KEY)
 
 
+_reinterpret = torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-defined]
+_as_strided = _on_cpu(aten.as_strided.default)
 _set_storage = _on_cpu(aten.set_.source_Storage_storage_offset)
 
 
@@ -57,13 +62,34 @@ def blank(shape: Ints, strides: Ints, dtype: torch.dtype, device: torch.device) 
         tensor = _without_storage(shape, dtype)
         return tensor, fill_storage(tensor.untyped_storage(), nbytes, device)
 
+    def small() -> tuple[Tensor, int]:
+        """The same with no call of a Python function, since most of a language model's operators come here."""
+        tensor = _without_storage(shape, dtype)
+        storage = tensor.untyped_storage()
+        storage.netkiln_memory = room = room_type()  # type: ignore[attr-defined]
+        address = (ctypes.addressof(room) + ALIGNMENT - 1) & -ALIGNMENT
+        storage._swap_data_ptr_(storage_at(address, device, nbytes))  # type: ignore[attr-defined]
+        return tensor, address
+
     def strided() -> tuple[Tensor, int]:
         tensor = torch.empty(0, dtype=dtype, device=device) if device.type == "cpu" else _without_storage((), dtype)
         return _set_storage(tensor, new_storage(nbytes, device), 0, shape, strides), tensor.data_ptr()
 
     if device.type == "cpu":
         return on_cpu if nbytes < 16 * LARGE else strided
-    return contiguous if nbytes and strides == dense_strides(shape, range(len(shape))) else strided
+    if not nbytes:
+        return strided
+    if strides != dense_strides(shape, range(len(shape))):
+        return partial(_reordered, blank((span(shape, strides),), (1,), dtype, device), shape, strides)
+    if nbytes >= LARGE:
+        return contiguous
+    room_type = ctypes.c_char * (-(-nbytes // ALIGNMENT) * ALIGNMENT + ALIGNMENT)
+    return small
+
+
+def _reordered(flat: Blank, shape: Ints, strides: Ints) -> tuple[Tensor, int]:
+    tensor, address = flat()
+    return _reinterpret(tensor, shape, strides, 0), address
 
 
 def own_device(device: torch.device | None = None) -> torch.device:
@@ -157,6 +183,7 @@ def copy_bits(source: Tensor, target: Tensor) -> None:
         torch.empty(source.shape, device="meta").expand(target.shape)  # for its error
     if not target.numel():
         return
+    note_write(target.untyped_storage())
     if source.shape == target.shape and source.is_contiguous() and target.is_contiguous():
         ctypes.memmove(checked_address(target), checked_address(source), target.nbytes)
     else:
@@ -171,13 +198,30 @@ def item(x: Tensor) -> Any:
     return host_view(x).item()
 
 
+@lru_cache(_MOST_BLANKS)
+def _reach(size: Ints, stride: Ints) -> int:
+    """The span of a view that needs no more checks than that it lies within its storage, or else 0."""
+    return span(size, stride) if len(size) == len(stride) and min((*size, *stride), default=0) >= 0 else 0
+
+
+def as_strided(x: Tensor, size: list[int], stride: list[int], offset: int | None = None) -> Tensor:
+    """Every transpose and slice comes here, and asking the dispatcher for the CPU's kernel takes twice as long."""
+    shape, steps, own = tuple(size), tuple(stride), x.storage_offset()
+    first = own if offset is None else offset
+    reach = _reach(shape, steps)
+    fits = reach and first >= 0 and (first + reach) * x.itemsize <= x.untyped_storage().nbytes()
+    view: Tensor = _reinterpret(x, shape, steps, first - own) if fits else _as_strided(x, size, stride, offset)
+    return view
+
+
 _METADATA = (
-    *(aten.as_strided.default, aten.view.default, aten._reshape_alias.default, aten.unfold.default),
+    *(aten.view.default, aten._reshape_alias.default, aten.unfold.default),
     *(aten.view_as_real.default, aten.view_as_complex.default, aten.is_set_to.default),
     *(aten.set_.source_Tensor, aten.set_.source_Storage),
 )
 KERNELS: dict[Any, Callable[..., Any]] = {
     **{op: _on_cpu(op) for op in _METADATA},
+    aten.as_strided.default: as_strided,
     aten.empty.memory_format: empty,
     aten.empty_strided.default: empty,
     aten.clone.default: clone,

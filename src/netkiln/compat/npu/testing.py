@@ -1,9 +1,12 @@
 """What torch_npu's own tests import. The comparisons have its tolerances, and run on the CPU."""
 
+import inspect
+import itertools
 import os
 import random
 import unittest
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial, wraps
 from numbers import Number
 from typing import Any, TypeVar
 
@@ -25,9 +28,80 @@ def create_common_tensor(
     item: Sequence[Any], minValue: float, maxValue: float, device: str | None = None
 ) -> tuple[Tensor, Tensor]:
     """The same random values on the CPU and the device. `item` has a NumPy type, an NPU's format and a shape."""
-    dtype, _, shape = item
+    dtype, _, shape, *_ = item
     values = torch.from_numpy(np.asarray(np.random.uniform(minValue, maxValue, shape)).astype(dtype))
     return values, values.to(device or get_npu_device())
+
+
+def create_dtype_tensor(
+    shape: Sequence[int],
+    dtype: torch.dtype,
+    npu_format: int = -1,
+    min_value: int = -5,
+    max_value: int = 5,
+    no_zero: bool = False,
+    device: str | None = None,
+) -> tuple[Tensor, Tensor]:
+    """As in torch_npu, any type but bool, float16 and float32 gives int32."""
+    if dtype in (torch.float16, torch.float32):
+        values = torch.from_numpy(np.asarray(np.random.uniform(min_value, max_value, shape))).to(dtype)
+    else:
+        low, high = (0, 1) if dtype == torch.bool else (min_value, max_value)
+        values = torch.from_numpy(np.asarray(np.random.randint(low, high + 1, shape)))
+        values = values.to(dtype if dtype == torch.bool else torch.int32)
+    values = values.masked_fill(values == 0, 1) if no_zero else values
+    return values, values.to(device or get_npu_device())
+
+
+def test_2args_broadcast(fn: Callable[[Tensor, Tensor], Tensor]) -> list[list[Array]]:
+    """The results of `fn` on the CPU and on the device, for two ways to broadcast."""
+    results = []
+    for shape in ((1, 1, 1), (4, 5)):
+        on_cpu, on_device = zip(
+            *(create_common_tensor([np.float32, -1, each], 0, 1) for each in ((2, 3, 4, 5), shape)), strict=True
+        )
+        results.append([fn(*on_cpu).numpy(), fn(*on_device).cpu().numpy()])
+    return results
+
+
+def SkipIfNotGteCANNVersion(base_version: str, module: str = "CANN") -> Callable[[_Test], _Test]:
+    """The test runs, whichever release of Ascend's libraries it was written for."""
+    return lambda test: test
+
+
+def skipIfUnsupportMultiNPU(npu_number_needed: int) -> Callable[[Any], Any]:
+    return unittest.skipIf(npu_number_needed > 1, f"it needs {npu_number_needed} devices, and netkiln has one")
+
+
+def _listing(attribute: str, *values: object) -> Callable[[_Test], _Test]:
+    def mark(test: _Test) -> _Test:
+        setattr(test, attribute, values)
+        return test
+
+    return mark
+
+
+Dtypes, Formats = partial(_listing, "dtypes"), partial(_listing, "formats")
+
+
+def instantiate_tests(cls: type) -> type:
+    """Makes a test for each of the `Dtypes` and `Formats` that a method lists."""
+    for name, method in list(vars(cls).items()):
+        lists = {word: getattr(method, f"{word}s") for word in ("dtype", "format") if hasattr(method, f"{word}s")}
+        if not lists:
+            continue
+        parameters = inspect.signature(method).parameters
+        keywords = [next(each for each in parameters if word in each) for word in lists]
+        for values in itertools.product(*lists.values()):
+            given = dict(zip(keywords, values, strict=True)) | ({"device": "npu"} if "device" in parameters else {})
+            suffix = "".join(f"_{value}".replace("torch.", "") for value in values)
+            setattr(cls, name + suffix, _bound(method, given))
+        delattr(cls, name)
+    return cls
+
+
+def _bound(method: Callable[..., Any], given: Mapping[str, Any]) -> Callable[[Any], Any]:
+    return wraps(method)(lambda self: method(self, **given))
 
 
 def SupportedDevices(supported_devices: Sequence[str]) -> Callable[[_Test], _Test]:
@@ -58,6 +132,11 @@ def _is_list(x: object) -> bool:
 class TestCase(unittest.TestCase):
     precision = 1e-5
     exact_dtype = False
+    npu_device: str
+
+    @classmethod
+    def setUpClass(cls) -> None:
+        cls.npu_device = get_npu_device()
 
     def setUp(self) -> None:
         seed = int(os.environ.get("SEED", 666))
@@ -91,9 +170,16 @@ class TestCase(unittest.TestCase):
         self._require(a.shape == b.shape, f"the shapes differ: {a.shape} and {b.shape}", message)
         self._require(kind == other_kind, f"the types differ: {kind} and {other_kind}", message)
         tolerance, floor = (prec16, 6e-8) if kind == "float16" else (0 if kind == "bool" else prec, 1e-9)
-        distance = _distance(a, b)
+        self._require(np.array_equal(np.isnan(a), np.isnan(b)), "the values differ in where they are NaN", message)
+        distance = np.where(np.isnan(a), 0, _distance(a, b))
+        if kind == "bfloat16":  # every element counts, against the wider tolerance
+            misses = np.count_nonzero(distance > prec16 * (1 + np.abs(b)))
+            self._require(not misses, f"{misses} of {a.size} values differ by over {prec16}", message)
+            return
         with np.errstate(all="ignore"):
-            relative = distance / (np.maximum(np.abs(a), np.abs(b)).astype(distance.dtype) + floor)
+            relative = np.where(
+                distance == 0, 0, distance / (np.maximum(np.abs(a), np.abs(b)).astype(distance.dtype) + floor)
+            )
         misses = min(a.size - np.count_nonzero(each <= tolerance) for each in (distance, relative))
         self._require(misses <= a.size * tolerance, f"{misses} of {a.size} values differ by over {tolerance}", message)
 
@@ -122,6 +208,27 @@ class TestCase(unittest.TestCase):
             self._compare(x, y, tolerance, message, allow_inf, self.exact_dtype if exact_dtype is None else exact_dtype)
         else:
             super().assertEqual(x, y, message or None)
+
+    def assertNotEqual(self, x: Any, y: Any, prec: float | str | None = None, message: str = "") -> None:
+        try:
+            self.assertEqual(x, y, prec, allow_inf=True)
+        except self.failureException:
+            return
+        self._require(False, "the values are equal", prec if isinstance(prec, str) else message)
+
+    def assertAlmostEqual(  # type: ignore[override]
+        self,
+        x: Any,
+        y: Any,
+        places: int | None = None,
+        msg: str = "",
+        delta: float | None = None,
+        allow_inf: bool = False,
+    ) -> None:
+        self.assertEqual(x, y, 10**-places if places else delta, msg, allow_inf)
+
+    def assertTensorsSlowEqual(self, x: Tensor, y: Tensor, prec: float | None = None, message: str = "") -> None:
+        self.assertEqual(x, y, prec, message, exact_dtype=True)
 
     def _compare(self, x: Any, y: Any, tolerance: float, message: str, allow_inf: bool, exact_dtype: bool) -> None:
         (a, kind), (b, other_kind) = _as_array(x), _as_array(y)

@@ -9,6 +9,7 @@ from netkiln.compiler.lower.conv import lower_conv
 from netkiln.compiler.lower.forms import merge_gathers, pool_planes, separate_pool, thin_product
 from netkiln.compiler.lower.kv_cache import lower_kv_cache
 from netkiln.compiler.lower.packing import lower_matmul, round_residual
+from netkiln.compiler.lower.panels import multiply_panels
 from netkiln.compiler.lower.weights import lower_weights
 from netkiln.ir import Graph, Node
 from netkiln.ir.rewrite import Replacement, Rewriter, rewrite
@@ -20,6 +21,7 @@ from netkiln.ops.indexing import SCATTER
 from netkiln.ops.linear import CONV, MATMUL, POOL
 from netkiln.ops.nn import MEASURING_COMPOSITES, ROW_COMPOSITES, softmax_over
 from netkiln.ops.reduction import CUMULATIVE, REDUCE, TOP_INDICES
+from netkiln.ops.weights import unpack_panels
 from netkiln.passes import CLEAN_UP
 
 
@@ -28,6 +30,8 @@ def lower(graph: Graph, target: Target, precision: DType) -> Graph:
     if any(node.op in (scaled_dot_product_attention, softmax_over) or node.subgraphs for node in graph.nodes):
         # These count uses, which merging duplicates in the same rewrite would add to.
         graph = rewrite(graph, lower_attention, recognise_attention)
+    if any(node.op is unpack_panels for node in graph.nodes):
+        graph = rewrite(graph, partial(multiply_panels, target))
     graph = lower_weights(lower_kv_cache(graph, target), target, precision)
     forms = thin_product, pool_planes, separate_pool, merge_gathers
     products = (partial(rule, target, precision) for rule in (lower_matmul, lower_conv))

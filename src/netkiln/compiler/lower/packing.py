@@ -16,9 +16,9 @@ from netkiln.kernels.gemm.tile import choose_tile
 from netkiln.lang import Target
 from netkiln.lang.casts import BFLOAT16
 from netkiln.ops.core import as_array, as_value
-from netkiln.ops.elementwise import add, bitcast, cast
+from netkiln.ops.elementwise import CAST, add, bitcast, cast
 from netkiln.ops.linear import CONV, MATMUL
-from netkiln.ops.movement import pad_axis, reshape
+from netkiln.ops.movement import BROADCAST, CLAMPED_SLICE, RESHAPE, SLICE, TRANSPOSE, pad_axis, reshape
 from netkiln.ops.reduction import reduce_sum
 from netkiln.passes.quantized import as_quantized
 
@@ -62,9 +62,20 @@ def choose_microkernel(target: Target, precision: DType, node: Node) -> Microker
     found = None
     if _stored_bytes(node):
         found = micro.cheapest(target, takes_bytes)
-    elif precision == BFLOAT16 and x.dtype == FLOAT32 and as_array(weights) is not None:
+    elif x.dtype == FLOAT32 and precision == BFLOAT16 and as_array(weights) is not None:
         found = micro.cheapest(target, lambda each: each.right == BFLOAT16 and fits_depth(each))
+    elif x.dtype == FLOAT32 and is_bfloat16(x) and is_bfloat16(weights):
+        found = micro.cheapest(target, lambda each: each.left == each.right == BFLOAT16 and fits_depth(each))
     return found or micro.plain(target, x.dtype)
+
+
+def is_bfloat16(value: Value) -> bool:
+    """Whether float32 numbers are known to lose nothing as bfloat16, as are those that autocast has rounded."""
+    while value.op in (RESHAPE, TRANSPOSE, BROADCAST, SLICE, CLAMPED_SLICE):
+        value = value.node.inputs[0]
+    if (array := as_array(value)) is not None:
+        return not (array.view(np.uint32) & 0xFFFF).any()
+    return value.op is CAST and value.node.inputs[0].dtype == BFLOAT16
 
 
 def multiply_with(microkernel: Microkernel, node: Node, rewriter: Rewriter, gemm: Callable[[Operands], Value]) -> Value:

@@ -13,8 +13,8 @@ from torch.export.pt2_archive import PT2ArchiveReader, _package, constants
 
 from netkiln.base.errors import Error, FileError, UnsupportedError
 from netkiln.base.files import PathLike, reading
-from netkiln.frontends.aten import library  # noqa: F401  (a program may use its operators)
 from netkiln.frontends.aten.importer import keys_of
+from netkiln.frontends.aten.operators import fused  # noqa: F401  (a program may use its operators)
 
 _NAME = "model"  # what `torch.export.save` calls its one program
 _WEIGHTS = (constants.WEIGHTS_CONFIG_FILENAME_FORMAT, constants.CONSTANTS_CONFIG_FILENAME_FORMAT)

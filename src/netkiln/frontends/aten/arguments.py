@@ -4,13 +4,12 @@ from collections.abc import Sequence
 
 from netkiln import ops
 from netkiln.base import dtypes
-from netkiln.base.dtypes import INT64
 from netkiln.base.errors import ModelError
 from netkiln.frontends.aten.errors import Invalid, OutOfRange, SymbolicSize
 from netkiln.ir import Size, Value, dim
 from netkiln.ir.types import fill_message
 from netkiln.ops.core import Axes
-from netkiln.ops.dynamic import checked, read_sizes
+from netkiln.ops.dynamic import checked
 
 
 def require(condition: object, message: str) -> None:
@@ -42,12 +41,6 @@ def fixed(size: Size, role: str) -> int:
     if not isinstance(size, int):
         raise SymbolicSize(f"{role} must be known at compile time, but is {size}", size.symbols)
     return size
-
-
-def provided(x: Value, holds: Value, message: str) -> Value:
-    """`x`, but the run fails with `message` unless every element of `holds` is true."""
-    (failures,) = read_sizes(ops.cast(ops.reduce_max(~holds), INT64))
-    return checked(x, lambda needs: needs.at_least(0, failures, message))
 
 
 def flat(x: Value) -> Value:

@@ -12,10 +12,11 @@ import torch
 from netkiln import ops
 from netkiln.base import dtypes
 from netkiln.base.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, UINT8, DType
-from netkiln.frontends.aten.arguments import provided, require
+from netkiln.frontends.aten.arguments import require
 from netkiln.frontends.aten.errors import Missing
 from netkiln.ir import Dim, Value
 from netkiln.ops.core import sizes, with_size
+from netkiln.ops.dynamic import provided
 
 
 @dataclass(frozen=True)

@@ -20,14 +20,15 @@ from netkiln.base.pages import LEAST_SPILLED, spill_arrays
 from netkiln.frontends.aten import guards
 from netkiln.frontends.aten.decompositions import corrected_tracing, decompositions
 from netkiln.frontends.aten.dtypes import Weak, from_torch, tensor_of
-from netkiln.frontends.aten.errors import SymbolicSize
+from netkiln.frontends.aten.errors import Missing, SymbolicSize
 from netkiln.frontends.aten.lists import list_decompositions
 from netkiln.frontends.aten.registry import supports
 from netkiln.frontends.aten.symbols import Symbols, expression_of
-from netkiln.frontends.aten.translation import Translation, array_of, bind_inputs, size_names, source_name
+from netkiln.frontends.aten.translation import Translation, array_of, bind_inputs, constant_of, size_names, source_name
 from netkiln.frontends.shapes import NamedShape, check_input_names, size_replacements
 from netkiln.ir import Dim, Graph, Needs, Requirement, Value
 from netkiln.ir.graph import Traits
+from netkiln.ops.fourier import Complex
 
 _WRITTEN = OutputKind.USER_INPUT_MUTATION  # a run leaves its inputs alone, so these are outputs on request
 _STATE = OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION
@@ -57,6 +58,8 @@ def digest(program: ExportedProgram) -> str:
     parts = text, program.graph_signature, program.range_constraints, program._guards_code, program.call_spec
     hashed = hashlib.sha256(str(parts).encode())
     for name, tensor in {**program.state_dict, **program.constants}.items():
+        if isinstance(tensor, Tensor) and tensor.is_complex():
+            tensor = torch.view_as_real(tensor.resolve_conj())
         hashed.update(name.encode() + (array_of(tensor).tobytes() if isinstance(tensor, Tensor) else b""))
     return hashed.hexdigest()
 
@@ -76,17 +79,20 @@ def import_program(program: ExportedProgram, shapes: Mapping[str, NamedShape], o
     stored = {**program.state_dict, **program.constants}
     changed = {spec.target for spec in program.graph_signature.output_specs if spec.kind in _STATE}
     state: list[Value] = []
+    complex_weights: dict[fx.Node, Any] = {}
     spilled = _spilled(stored) if weight_bytes(program) >= LEAST_SPILLED else {}
     for node, spec in placeholders.items():
         tensor = stored.get(spec.target or "")
         if isinstance(tensor, Tensor) and spec.target in changed:
             given[node] = ops.placeholder(str(spec.target), tensor.shape, from_torch(tensor.dtype))
             state.append(given[node])
+        elif isinstance(tensor, Tensor) and node.users and tensor.is_complex():
+            complex_weights[node] = constant_of(tensor)
         elif isinstance(tensor, Tensor) and node.users:
             given[node] = ops.constant(spilled[spec.target] if spec.target in spilled else array_of(tensor))
             given[node].name = spec.target
     try:
-        translation = Translation(program.graph_module, given, symbols)
+        translation = Translation(program.graph_module, given | complex_weights, symbols)
     except SymbolicSize as error:
         raise UnsupportedError(f"{error}. Fix the inputs' sizes with `shapes`.") from None
     results = results_of(program, translation)
@@ -204,6 +210,8 @@ def results_of(program: ExportedProgram, translation: Translation) -> dict[str, 
         name = "_".join(map(str, path if path and isinstance(path[0], str) else ("output", *path)))
         while name in results:
             name += "_"
+        if isinstance(result, Complex):
+            raise Missing(f"the output '{name}' is complex. Return `torch.view_as_real` of it")
         if isinstance(result, Value | Weak | Dim | int | float):
             results[name] = tensor_of(result)
     if not results:

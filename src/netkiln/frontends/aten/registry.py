@@ -11,6 +11,7 @@ import torch
 from torch._ops import OpOverload
 
 from netkiln.base.errors import ModelError, UnsupportedError
+from netkiln.frontends.aten.complex_numbers import is_complex, lower_complex
 from netkiln.frontends.aten.dtypes import Weak
 from netkiln.frontends.aten.errors import Invalid, Missing, SymbolicSize
 from netkiln.ir.types import checking_indices
@@ -85,6 +86,8 @@ def lower(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any
     try:
         # For shapes that do not fit, too, PyTorch's indexing operators blame the indices.
         with checking_indices() if "index" in op._schema.name else nullcontext():
+            if any(map(is_complex, (*positional, *keywords.values()))):
+                return lower_complex(op, entry, positional, keywords)
             return entry(*positional, **keywords)
     except SymbolicSize as error:
         raise SymbolicSize(f"{op}: {error}", error.symbols) from None

@@ -12,10 +12,11 @@ from torch.fx.experimental.symbolic_shapes import optimization_hint
 
 from netkiln import ops
 from netkiln.base.dtypes import BOOL, INT64
-from netkiln.frontends.aten.arguments import at_least, flat, provided
+from netkiln.frontends.aten.arguments import at_least, flat
 from netkiln.frontends.aten.dtypes import converted, from_torch, reinterpreted, tensor_of
 from netkiln.frontends.aten.symbols import Symbols, expression_of
 from netkiln.ir import Size, Value, dim
+from netkiln.ops.dynamic import provided
 from netkiln.ops.indexing import positions
 
 aten = torch.ops.aten

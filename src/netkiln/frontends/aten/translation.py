@@ -13,7 +13,7 @@ from netkiln import ops
 from netkiln.base.dtypes import BOOL, INT64, Array
 from netkiln.base.errors import Error
 from netkiln.frontends.aten import strides
-from netkiln.frontends.aten.arguments import provided
+from netkiln.frontends.aten.complex_numbers import from_pairs, is_complex, part_type
 from netkiln.frontends.aten.composites import COMPOSITES
 from netkiln.frontends.aten.dtypes import Weak, from_torch, tensor_of
 from netkiln.frontends.aten.errors import Missing, SymbolicSize
@@ -21,7 +21,8 @@ from netkiln.frontends.aten.registry import lower, supports, weak_arguments
 from netkiln.frontends.aten.symbols import SYMBOLIC, Symbols, expression_of
 from netkiln.ir import Dim, Needs, Value
 from netkiln.ir.node import originating_from
-from netkiln.ops.dynamic import checked
+from netkiln.ops.dynamic import checked, provided
+from netkiln.ops.fourier import Complex
 
 aten = torch.ops.aten
 # PyTorch's devices disagree on the sizes of the vectors that these save, and the table's gradients do not read them.
@@ -40,6 +41,12 @@ def array_of(tensor: Tensor) -> Array:
     return copy.reshape(-1).view(torch.uint8).numpy().view(dtype).reshape(tensor.shape)
 
 
+def constant_of(tensor: Tensor) -> Value | Complex:
+    if tensor.is_complex():
+        return from_pairs(ops.constant(array_of(torch.view_as_real(tensor.resolve_conj()))))
+    return ops.constant(array_of(tensor))
+
+
 def source_name(node: fx.Node) -> str:
     """The name of the node that this one was decomposed from, which is the one that the user has seen."""
     sources = node.meta.get("from_node")
@@ -47,7 +54,7 @@ def source_name(node: fx.Node) -> str:
 
 
 class Translation:
-    """`given` has the values of the placeholders that are tensors. `symbols` must know the others.
+    """`given` has the values of the tensors' placeholders, and may stand in for nodes. `symbols` knows the rest.
 
     `storages` gives a placeholder's whole storage and its offset there, if a run can provide them.
     """
@@ -65,8 +72,8 @@ class Translation:
         for node in module.graph.nodes:
             if node.op == "get_attr":
                 attribute = operator.attrgetter(node.target)(module)
-                self.results[node] = ops.constant(array_of(attribute)) if isinstance(attribute, Tensor) else attribute
-            elif node.op == "call_function" and not self._is_known_number(node):
+                self.results[node] = constant_of(attribute) if isinstance(attribute, Tensor) else attribute
+            elif node.op == "call_function" and node not in given and not self._is_known_number(node):
                 self._run(node)
 
     def __getitem__(self, argument: Any) -> Any:
@@ -112,6 +119,8 @@ class Translation:
         if op in (aten._assert_scalar.default, aten._assert_async.msg, aten._assert_async.default):
             return self._assert(node, *self[node.args])
         given = {**dict(zip((each.name for each in op._schema.arguments), node.args, strict=False)), **node.kwargs}
+        if (op in COMPOSITES or op in strides.OPERATORS) and is_complex(self[node.args[0]]):
+            raise Missing(f"{op}: it does not take complex numbers")
         if op in COMPOSITES:
             return COMPOSITES[op](*self[node.args], **self[node.kwargs])
         if op in strides.OPERATORS:
@@ -145,6 +154,8 @@ class Translation:
 
     def _as_declared(self, result: Any, example: Any) -> Any:
         """Learns the sizes that data decides, and gives the others PyTorch's form, so that equal sizes look equal."""
+        if isinstance(result, Complex):
+            return result.map(lambda part: self._like(part, example))
         if isinstance(example, list | tuple) and isinstance(result, list | tuple):
             return [self._as_declared(*pair) for pair in zip(result, example, strict=True)]
         if (
@@ -156,9 +167,10 @@ class Translation:
             self._require(holds, f"the model was traced for a number that equals {example}")
         elif isinstance(example, SYMBOLIC):
             self.symbols.bind(expression_of(example), Weak(result) if isinstance(result, Value) else result)
-        if not isinstance(example, Tensor) or not isinstance(result, Value):
-            return result
-        return with_declared_sizes(ops.cast(result, from_torch(example.dtype)), example, self.symbols)
+        return self._like(result, example) if isinstance(example, Tensor) and isinstance(result, Value) else result
+
+    def _like(self, value: Value, example: Tensor) -> Value:
+        return with_declared_sizes(ops.cast(value, part_type(example.dtype)), example, self.symbols)
 
     def _assert(self, node: fx.Node, condition: Any, message: str = "an assertion failed") -> None:
         example = getattr(node.args[0], "meta", {}).get("val")
@@ -239,8 +251,8 @@ def size_names(examples: Mapping[str, Tensor]) -> dict[str, list[int | str]]:
 def bind_inputs(inputs: Sequence[tuple[Value, Tensor]], symbols: Symbols) -> list[Value]:
     """Learns the symbols from inputs' shapes, and checks the sizes that follow from others."""
     axes = [
-        pair for value, example in inputs for pair in zip(map(expression_of, example.shape), value.shape, strict=True)
-    ]
+        pair for value, example in inputs for pair in zip(map(expression_of, example.shape), value.shape, strict=False)
+    ]  # a complex input has one more, for its parts
     for expression, size in sorted(axes, key=lambda pair: len(pair[0].free_symbols) + bool(pair[0].args)):
         symbols.bind(expression, size)
     return [with_declared_sizes(value, example, symbols) for value, example in inputs]

@@ -23,6 +23,7 @@ from netkiln.lang.instructions import reinterpret
 from netkiln.ops.elementwise import remainder
 from netkiln.ops.indexing import gather, iota
 from netkiln.ops.movement import expand_dims, move_axis, pad_axis, reshape
+from netkiln.ops.weights import pack_panels
 from netkiln.passes.stored import Stored
 
 
@@ -94,13 +95,13 @@ class Microkernel:
 
         These are ordinary nodes, so packing folds for constant weights and fuses into the producer of any others.
         """
+        if self.step_depth > 1:
+            panels = pack_panels(matrices, width, self.step_depth)
+            return reshape(panels, [*panels.shape[:-2], width * self.step_depth])
         *batch, depth, columns = matrices.shape
-        panels, steps = dim.ceil_div(columns, width), depth // self.step_depth
-        padded = pad_axis(matrices, -1, 0, panels * width - columns)
-        if self.step_depth == 1:
-            return move_axis(reshape(padded, [*batch, steps, panels, width]), -2, -3)
-        split = move_axis(reshape(padded, [*batch, steps, self.step_depth, panels, width]), -2, -4)
-        return reshape(move_axis(split, -2, -1), [*batch, panels, steps, width * self.step_depth])
+        count = dim.ceil_div(columns, width)
+        padded = pad_axis(matrices, -1, 0, count * width - columns)
+        return move_axis(reshape(padded, [*batch, depth, count, width]), -2, -3)
 
     def pack_stored(self, weights: Stored, width: int, target: Target) -> Array:
         """What `pack` gives, for whole panels of one matrix that keeps its type."""

@@ -22,8 +22,9 @@ from netkiln.frontends.aten.decompositions import corrected_tracing, decompositi
 from netkiln.frontends.aten.errors import SymbolicSize
 from netkiln.frontends.aten.lists import list_decompositions
 from netkiln.frontends.aten.translation import array_of
+from netkiln.torch.compile.matrices import Matrix, packed_operands
 from netkiln.torch.compile.programs import MOST_SHAPES, Ending, Program, kind_of_integer
-from netkiln.torch.compile.weights import Snapshot, mark, read_address
+from netkiln.torch.marks import Snapshot, mark, read_address
 
 PATIENCE = 16  # the calls for which weights must stay as they are before they are compiled in again
 
@@ -31,7 +32,7 @@ PATIENCE = 16  # the calls for which weights must stay as they are before they a
 def compile_graph(module: fx.GraphModule, examples: Sequence[Any], **settings: Any) -> Callable[..., Any]:
     """`settings` has `torch.compile`'s `mode` and `options`, which are Inductor's and change nothing here."""
     compiler = aot_autograd(
-        fw_compiler=lambda graph, _: _boxed(_Compiled(graph).run),
+        fw_compiler=lambda graph, _: _boxed(_Compiled(graph, {}).run),
         inference_compiler=lambda graph, _: _boxed(_Inference(graph).run),
         decompositions={
             **list_decompositions(),
@@ -68,8 +69,8 @@ def _boxed(run: Callable[[Sequence[Any]], Any]) -> Callable[[list[Any]], Any]:
 class _Compiled:
     """A graph, compiled for all sizes if it can be, and otherwise for each that comes."""
 
-    def __init__(self, module: fx.GraphModule) -> None:
-        self._module, self._ending = module, Ending(module)
+    def __init__(self, module: fx.GraphModule, matrices: Mapping[fx.Node, Matrix]) -> None:
+        self._module, self._ending, self._matrices = module, Ending(module), matrices
         examples = [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]
         self._integers = [n for n, each in enumerate(examples) if isinstance(each, torch.SymInt)]
         self._varying = [n for n, each in enumerate(examples) if isinstance(each, Tensor) and has_free_symbols(each)]
@@ -88,7 +89,8 @@ class _Compiled:
         try:
             program = programs.get(key)
             if program is None:
-                program = Program(self._module, self._ending.computed, arguments, constants(), self._needs_sizes)
+                wanted = self._ending.computed
+                program = Program(self._module, wanted, arguments, constants(), self._matrices, self._needs_sizes)
                 remember(programs, key, program, MOST_SHAPES)
             results = program(arguments)
         except SymbolicSize:
@@ -111,10 +113,14 @@ class _Instance:
 
 
 class _Inference:
-    """Compiles weights in, so that they are folded and packed once. Weights that keep changing stay inputs."""
+    """Compiles weights in, so that they fold. Large matrices are shared, and weights that keep changing stay inputs."""
 
     def __init__(self, module: fx.GraphModule) -> None:
-        self._compiled, self._weights = _Compiled(module), _weight_positions(module)
+        weights, nodes = _weight_positions(module), module.graph.find_nodes(op="placeholder")
+        matrices = packed_operands(module, weights)
+        shared = {matrix.position for matrix in matrices.values()}
+        self._compiled = _Compiled(module, matrices)
+        self._weights = [n for n in weights if n not in shared and not _is_table(nodes[n])]
         self._instances: dict[int, _Instance] = {}
         self._is_first, self._lock = True, threading.Lock()
 
@@ -159,7 +165,7 @@ def _stamp(tensor: Tensor) -> tuple[int, int]:
 
 
 def _weight_positions(module: fx.GraphModule) -> list[int]:
-    """The parameters and buffers, but for those that the graph writes to, and tables that are best read in place."""
+    """The parameters and buffers of real numbers, but for those that the graph writes to."""
     facts: Any = TracingContext.get().fw_metadata
     nodes = module.graph.find_nodes(op="placeholder")
     if facts is None or len(facts.input_info) != len(nodes):  # tensor subclasses were taken apart
@@ -170,5 +176,10 @@ def _weight_positions(module: fx.GraphModule) -> list[int]:
         if isinstance(example := nodes[position].meta.get("val"), Tensor)
         and not has_free_symbols(example)
         and not facts.input_info[position].mutates_data
-        and any(user.target is not torch.ops.aten.embedding.default for user in nodes[position].users)
+        and not example.is_complex()
     ]
+
+
+def _is_table(weight: fx.Node) -> bool:
+    """It is best read where it lies."""
+    return all(user.target is torch.ops.aten.embedding.default for user in weight.users)

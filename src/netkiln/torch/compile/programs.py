@@ -14,17 +14,21 @@ from torch.fx.experimental.symbolic_shapes import has_free_symbols
 from netkiln import ops
 from netkiln.base.dtypes import INT64, UINT8, Array, DType
 from netkiln.base.lazy import remember
-from netkiln.frontends.aten.dtypes import Weak, from_torch, tensor_of, to_torch
+from netkiln.frontends.aten.complex_numbers import from_pairs
+from netkiln.frontends.aten.dtypes import Weak, from_torch, tensor_of
 from netkiln.frontends.aten.errors import Invalid, Missing, SymbolicSize
 from netkiln.frontends.aten.expressions import Expression
 from netkiln.frontends.aten.strides import OPERATORS, base_of, has_own_storage, storage_order, viewed_by
 from netkiln.frontends.aten.symbols import SIZE_BITS, SYMBOLIC, Symbols, expression_of
 from netkiln.frontends.aten.translation import Translation, bind_inputs, size_names
 from netkiln.ir import Graph, Symbol, Value, dim
-from netkiln.torch.compile.cache import artifact_for
-from netkiln.torch.launch import Kernel, Launch, Result, draws, load
+from netkiln.ops.weights import unpack_panels
+from netkiln.torch.cache import artifact_for
+from netkiln.torch.compile.matrices import Matrix
+from netkiln.torch.launch import Kernel, Launch, draws, load, stored_input, stored_output
 from netkiln.torch.layouts import Ints
 from netkiln.torch.memory import CPU
+from netkiln.torch.panels import packed_shape, panels_of
 from netkiln.torch.tensors import own_device
 
 MOST_SHAPES = 256
@@ -81,6 +85,7 @@ class Ending:
 class Program:
     """Native code for the nodes `wanted`, given `arguments` like these. `constants` stand in for some, by position.
 
+    The `matrices` are read from the panels that all programs share.
     With `fixed`, it serves only these sizes. Otherwise it serves all those whose integers are of the same kinds.
     """
 
@@ -90,8 +95,10 @@ class Program:
         wanted: Sequence[fx.Node],
         arguments: Sequence[Any],
         constants: Mapping[int, Array],
+        matrices: Mapping[fx.Node, Matrix],
         fixed: bool,
     ) -> None:
+        self._matrices = matrices
         self._integers: list[tuple[int, Value]] = []
         self._tensors: list[tuple[int, Value]] = []
         self._permutations: dict[int, Ints] = {}
@@ -100,21 +107,20 @@ class Program:
         self._count = len(arguments)
         translation = self._translate(module, arguments, constants, fixed)
         examples = [node.meta.get("val") for node in wanted]
-        values, orders = [tensor_of(translation.operand(node)) for node in wanted], list(map(_order_of, examples))
-        outputs = {str(n): ops.transpose(*pair) for n, pair in enumerate(zip(values, orders, strict=True))}
+        stored = [stored_output(translation.operand(node), _order_of(node.meta.get("val"))) for node in wanted]
+        outputs = {str(position): value for position, (value, _) in enumerate(stored)}
         inputs = [value for _, value in (*self._integers, *self._tensors)]
         graph = Graph(inputs, outputs, _requirements=translation.needs.undecided)
         self._kernel = Kernel(
             load(artifact_for(graph)) if outputs or graph.requirements else None,
             len(self._integers),
             tuple(value.shape for value in inputs),
-            tuple(
-                Result(to_torch(v.dtype), v.shape, o, to_torch(v.dtype)) for v, o in zip(values, orders, strict=True)
-            ),
+            tuple(result for _, result in stored),
             draws(graph),
         )
         self._devices = [each.device if isinstance(each, Tensor) else None for each in examples]
         self._device = next((each for each in self._devices if each and each.type != "cpu"), CPU)
+        self._conjugates = [n for n, _ in self._tensors if n < self._count and arguments[n].is_complex()]
         self._varying = [(n, v) for n, v in self._tensors if not v.type.is_static]
         self._launches: dict[tuple[Any, ...], tuple[Launch, list[Any]]] = {}
 
@@ -126,7 +132,7 @@ class Program:
         examples = [node.meta.get("val") for node in nodes]
         integers = [(expression_of(each), n) for n, each in enumerate(examples) if isinstance(each, torch.SymInt)]
         self._known = {expression: position for expression, position in integers if expression.is_Symbol}
-        given = {nodes[position]: ops.constant(array) for position, array in constants.items()}
+        given: dict[fx.Node, Any] = {nodes[position]: ops.constant(array) for position, array in constants.items()}
         tensors = {
             position: example
             for position, (node, example) in enumerate(zip(nodes, examples, strict=True))
@@ -137,11 +143,16 @@ class Program:
         for position, example in tensors.items():
             _check_device(arguments[position])
             shape, order = arguments[position].shape if fixed else shapes[nodes[position].name], _order_of(example)
-            stored = ops.placeholder(nodes[position].name, [shape[axis] for axis in order], from_torch(example.dtype))
+            stored = stored_input(nodes[position].name, [shape[axis] for axis in order], example.dtype)
             self._tensors.append((position, stored))
             if order != tuple(sorted(order)):
                 self._permutations[position] = order
-            views.append((ops.transpose(stored, map(order.index, range(len(order)))), example))
+            views.append(
+                (
+                    ops.transpose(stored, [*map(order.index, range(len(order))), *range(len(order), stored.rank)]),
+                    example,
+                )
+            )
         plain = {expression_of(size) for example in tensors.values() for size in example.shape}
         for position, (node, example, number) in enumerate(zip(nodes, examples, arguments, strict=True)):
             if (
@@ -150,7 +161,9 @@ class Program:
                 and expression_of(example) not in plain
             ):
                 self._declare_integer(position, node.name, expression_of(example), number, fixed, symbols)
-        given.update(zip((nodes[position] for position in tensors), bind_inputs(views, symbols), strict=True))
+        for (position, example), value in zip(tensors.items(), bind_inputs(views, symbols), strict=True):
+            given[nodes[position]] = from_pairs(value) if example.is_complex() else value
+        given |= {node: self._supply_panels(node, matrix, arguments) for node, matrix in self._matrices.items()}
         for position, (node, example, number) in enumerate(zip(nodes, examples, arguments, strict=True)):
             if isinstance(example, torch.SymInt):
                 self._declare_integer(position, node.name, expression_of(example), number, fixed, symbols)
@@ -160,11 +173,18 @@ class Program:
                 symbols.bind(expression_of(example), Weak(value))
         return Translation(module, given, symbols, lambda node: self._supply_storage(node, nodes.index(node)))
 
-    def _derive(self, shape: Sequence[str], dtype: DType, make: Callable[[Sequence[Any]], Tensor]) -> Value:
+    def _derive(self, shape: Sequence[int | str], dtype: DType, make: Callable[[Sequence[Any]], Tensor]) -> Value:
         position = self._count + len(self._derived)
         self._derived.append(make)
         self._tensors.append((position, ops.placeholder(f"derived {position}", shape, dtype)))
         return self._tensors[-1][1]
+
+    def _supply_panels(self, node: fx.Node, matrix: Matrix, arguments: Sequence[Any]) -> Value:
+        position, form = matrix.position, (matrix.is_transposed, matrix.dtype)
+        shape = packed_shape(tuple(arguments[position].shape), *form)
+        panels = self._derive(shape, from_torch(matrix.dtype), lambda arguments: panels_of(arguments[position], *form))
+        depth, columns = map(int, node.meta["val"].shape)
+        return unpack_panels(panels, depth=depth, columns=columns)
 
     def _supply_storage(self, node: fx.Node, position: int) -> tuple[Value, Value]:
         """PyTorch does not trace again for an input at another offset."""
@@ -213,6 +233,8 @@ class Program:
 
     def __call__(self, arguments: Sequence[Any]) -> list[Any]:
         operands: list[Any] = [*arguments, *(derive(arguments) for derive in self._derived)]
+        for position in self._conjugates:
+            operands[position] = operands[position].resolve_conj()
         for position, order in self._permutations.items():
             operands[position] = operands[position].permute(order)
         key = (*(operands[n] for n, _ in self._integers), *(operands[n].shape for n, _ in self._varying))
@@ -226,8 +248,8 @@ class Program:
         return [each if device else each.item() for each, device in zip(results, self._devices, strict=True)]
 
     def _plan(self, operands: Sequence[Any]) -> tuple[Launch, list[Any]]:
-        shapes = [(value, (abs(operands[position]),)) for position, value in self._integers]
-        shapes += [(value, tuple(operands[position].shape)) for position, value in self._tensors]
+        shapes: list[tuple[Value, Ints]] = [(value, (abs(operands[position]),)) for position, value in self._integers]
+        shapes += [(value, (*operands[position].shape, 2)[: value.rank]) for position, value in self._tensors]
         sizes: dict[Symbol, int] = {}
         for value, shape in shapes:
             for declared, size in zip(value.shape, shape, strict=True):

@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from netkiln.frontends.aten.errors import Missing
 from netkiln.torch.device.operators import Operator
 from netkiln.torch.memory import CPU_KEY
 from netkiln.torch.tensors import aten, check_writable, copy_bits, own_device
@@ -34,8 +33,6 @@ def copy_from(source: Tensor, target: Tensor, non_blocking: bool = False) -> Ten
 def _as_type(x: Tensor, dtype: torch.dtype) -> Tensor:
     if x.dtype == dtype:
         return x
-    if x.is_complex() or dtype.is_complex:
-        raise Missing(f"netkiln lacks the operator aten.copy_ from {x.dtype} to {dtype}")
     converted: Tensor = _convert(x, dtype=dtype)
     return converted
 

@@ -13,7 +13,7 @@ from netkiln.frontends.aten.decompositions import decompositions
 from netkiln.frontends.aten.errors import Missing
 from netkiln.frontends.aten.registry import functional_of, overloads_of, supported
 from netkiln.torch import tensors
-from netkiln.torch.device import copies, training
+from netkiln.torch.device import autocast, copies, shortcuts, training
 from netkiln.torch.device.fallback import run_on_cpu
 from netkiln.torch.device.operators import Operator, is_available
 from netkiln.torch.tensors import aten
@@ -21,6 +21,8 @@ from netkiln.torch.tensors import aten
 _KEY = "PrivateUse1"
 # In a graph these are values like any other. On a device they are about memory, and PyTorch builds them from ours.
 _ABOUT_MEMORY = ("empty", "new_empty", "copy", "clone", "as_strided", "_unsafe_view", "unsafe_", "lift", "resize")
+# PyTorch resolves a lazy conjugation before any operator but these.
+_TAKING_CONJUGATES = ("_conj_physical", "addmm", "baddbmm", "bmm", "dot", "mm", "vdot")
 
 falls_back = False
 
@@ -54,7 +56,7 @@ def _kernel(op: OpOverload) -> Callable[..., Any]:
         if falls_back:
             return _run(op, *args, **kwargs)
         runner = runner or _runner(op)
-        return runner(*args, **kwargs)
+        return runner(*args, **kwargs) if kwargs else runner(*args)
 
     return run
 
@@ -103,20 +105,41 @@ def _ctc_loss(op: OpOverload, first: int, *args: Any) -> Any:
     return _run(op, *args[:first], *lengths, *args[first + 2 :])
 
 
+def _resolving_conjugates(op: OpOverload, kernel: Callable[..., Any]) -> Callable[..., Any]:
+    functional: Any = functional_of(op)
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        if not args[0].is_complex():
+            return kernel(*args, **kwargs)
+        out, operands = kwargs.pop("out", None), [each.resolve_conj() for each in args]
+        result = _run(functional, *operands, **kwargs)
+        if out is not None:
+            return out.resize_(result.shape).copy_(result)
+        return args[0].copy_(result) if op._schema.is_mutable else result
+
+    return run
+
+
 def install() -> None:
     kernels = {op: _kernel(op) for op in _computed() if is_available(op)}
-    kernels |= tensors.KERNELS | training.KERNELS
+    kernels |= tensors.KERNELS | training.KERNELS | shortcuts.KERNELS
     kernels[aten._copy_from.default] = copies.copy_from
     kernels[aten._to_copy.default] = copies.to_copy
     kernels[aten.native_batch_norm.default] = _batch_norm
     kernels[aten._ctc_loss.default] = functools.partial(_ctc_loss, aten._ctc_loss.Tensor, 2)
     kernels[aten._ctc_loss_backward.default] = functools.partial(_ctc_loss, aten._ctc_loss_backward.Tensor, 3)
     for op, kernel in kernels.items():
+        if op._opname.removesuffix("_") in _TAKING_CONJUGATES:
+            kernel = _resolving_conjugates(op, kernel)
         _library(op.namespace).impl(op, kernel, _KEY)
     # The device reads any memory equally well, so loaders that pin theirs need only a copy.
     _library("aten").impl("_pin_memory", lambda x, device=None: x.clone(), "CPU")
     for key in (_KEY, f"Autograd{_KEY}"):
         _library("aten").impl("tensor_split.tensor_indices_or_sections", _tensor_split, key)
+        for op, kernel in shortcuts.WHOLE_LAYERS.items():
+            _library("aten").impl(op, kernel, key, with_keyset=True)
+    for op, kernel in autocast.kernels():
+        _library("aten").impl(op, kernel, f"Autocast{_KEY}")
     for key in ("Conjugate", "Negative"):  # their own fallbacks copy, and would never end
         _library("aten").impl("_copy_from", fallthrough_kernel, key)
     _library("_").fallback(_run, _KEY)

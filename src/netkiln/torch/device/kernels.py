@@ -6,7 +6,7 @@ A symbol is pinned to its number only if the operator cannot be lowered otherwis
 
 import functools
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias, cast
 
@@ -18,14 +18,17 @@ from netkiln.api import cache as disk
 from netkiln.base.dtypes import UINT8
 from netkiln.base.lazy import remember
 from netkiln.base.limits import MAX_SIZE
+from netkiln.base.state import StateInfo
 from netkiln.compiler import Build
-from netkiln.frontends.aten.dtypes import Weak, converted, from_torch, tensor_of, to_torch
+from netkiln.frontends.aten.dtypes import Weak
 from netkiln.frontends.aten.errors import SymbolicSize
 from netkiln.frontends.aten.registry import lower
 from netkiln.ir import Graph, Size, Symbol, Value, dim
+from netkiln.ir.graph import Traits
 from netkiln.ir.node import originating_from
-from netkiln.lang import targets
-from netkiln.torch.launch import Kernel, Result, draws, load
+from netkiln.ops.indexing import SCATTER
+from netkiln.torch.cache import host_target
+from netkiln.torch.launch import Kernel, Result, draws, load, operand_in, stored_input, stored_output
 from netkiln.torch.layouts import Ints, Layout
 
 MOST_KERNELS = 2048
@@ -60,6 +63,7 @@ class Request(NamedTuple):
     op: OpOverload
     arguments: tuple[tuple[str | None, Any], ...]  # with the names of those that are passed by keyword
     results: tuple[Stored, ...]
+    is_in_place: bool
 
 
 _Key: TypeAlias = tuple[str, tuple[tuple[Symbol, int], ...]]  # a request's form, and the pinned symbols' values
@@ -139,12 +143,23 @@ def _compile(general: Request, key: _Key) -> Kernel:
     is_empty = all(x.size == 0 and dim.symbols_of(*x.shape) <= graph.input_symbols for x in graph.outputs.values())
     if is_empty and not graph.requirements:
         return kernel
-    target = targets.resolve("host")
+    target = host_target()
     name = disk.key(torch.__version__, target, key) if disk.capacity() else None
     artifact = disk.fetch_or_build(
         name, lambda: Build(graph, target).artifact(), evicts=lambda: next(_stores) % _STORES_PER_EVICTION == 0
     )
-    return replace(kernel, code=load(artifact))
+    return replace(
+        kernel, code=load(artifact), overwrites=bool(graph.traits.state) and artifact.manifest.state[0].in_place
+    )
+
+
+def _state(request: Request, inputs: Sequence[Value], outputs: Mapping[str, Value]) -> tuple[StateInfo, ...]:
+    """A scatter into its own operand, such as a KV cache, is that of a session's state, and copies nothing."""
+    if not request.is_in_place or len(outputs) != 1:
+        return ()
+    ((name, result),) = outputs.items()
+    is_scatter = result.op is SCATTER and result.node.inputs[0] is inputs[0]
+    return (StateInfo(str(inputs[0].name), name, tuple(range(result.rank))),) if is_scatter else ()
 
 
 def _trace(request: Request) -> tuple[Graph, Kernel]:
@@ -153,8 +168,9 @@ def _trace(request: Request) -> tuple[Graph, Kernel]:
     def as_operand(argument: Any) -> Any:
         if isinstance(argument, TensorArgument | NumberArgument):
             shape = argument.layout.stored if isinstance(argument, TensorArgument) else ()
-            inputs.append(ops.placeholder(f"argument {len(inputs)}", shape, from_torch(argument.dtype)))
-            return argument.layout.view(inputs[-1]) if isinstance(argument, TensorArgument) else Weak(inputs[-1])
+            inputs.append(stored_input(f"argument {len(inputs)}", shape, argument.dtype))
+            view: Any = argument.layout.view if isinstance(argument, TensorArgument) else Weak
+            return operand_in(inputs[-1], argument.dtype, view)
         return argument.size if isinstance(argument, SizeArgument) else argument
 
     with originating_from(str(request.op)):
@@ -167,12 +183,10 @@ def _trace(request: Request) -> tuple[Graph, Kernel]:
             if each is None:
                 results.append(None)
                 continue
-            value = tensor_of(each)
-            order = stored.order if stored.order and len(stored.order) == value.rank else tuple(range(value.rank))
-            dtype = stored.dtype or to_torch(value.dtype)
-            outputs[f"result {len(results)}"] = ops.transpose(converted(value, from_torch(dtype)), order)
-            results.append(Result(dtype, value.shape, order, to_torch(value.dtype)))
+            outputs[f"result {len(results)}"], result = stored_output(each, stored.order, stored.dtype)
+            results.append(result)
     given = dim.symbols_of(*(size for value in inputs for size in value.shape))
     missing = [symbol.dim for symbol in sorted(_symbols_in(request) - given, key=lambda symbol: symbol.name)]
-    graph = Graph([*(ops.placeholder(str(size), [size], UINT8) for size in missing), *inputs], outputs)
+    sizes = [ops.placeholder(str(size), [size], UINT8) for size in missing]
+    graph = Graph([*sizes, *inputs], outputs, _traits=Traits(state=_state(request, inputs, outputs)))
     return graph, Kernel(None, len(missing), tuple(value.shape for value in graph.inputs), tuple(results), draws(graph))

@@ -1,16 +1,21 @@
 """`torch.kiln`: what PyTorch and its users ask of a device. There is one, and its work is done when a call returns."""
 
 import secrets
+import sys
 import time
+from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 from torch.cpu import Stream, current_stream, stream
 
-from netkiln.torch import random
+from netkiln.base import system
+from netkiln.torch import memory
+from netkiln.torch.device.generators import DeviceGenerator
 from netkiln.torch.memory import empty_cache
+from netkiln.torch.random import STATE
 from netkiln.torch.tensors import own_device
 
 __all__ = [
@@ -18,21 +23,38 @@ __all__ = [
     "Stream",
     "current_device",
     "current_stream",
+    "default_generators",
+    "default_stream",
     "device",
     "device_count",
+    "device_of",
     "empty_cache",
     "get_amp_supported_dtype",
     "get_device_name",
+    "get_device_properties",
     "get_rng_state",
+    "get_rng_state_all",
+    "init",
     "initial_seed",
     "is_available",
     "is_bf16_supported",
+    "is_current_stream_capturing",
     "is_initialized",
     "manual_seed",
     "manual_seed_all",
+    "max_memory_allocated",
+    "max_memory_reserved",
+    "mem_get_info",
+    "memory_allocated",
+    "memory_reserved",
+    "random",
+    "reset_peak_memory_stats",
     "seed",
+    "seed_all",
     "set_device",
     "set_rng_state",
+    "set_rng_state_all",
+    "set_stream",
     "stream",
     "synchronize",
 ]
@@ -77,6 +99,61 @@ def set_device(device: Device) -> None:
     own_device(chosen)
 
 
+def init() -> None:
+    """The device is ready once it is registered."""
+
+
+def default_stream(device: Device = None) -> Stream:
+    return current_stream()
+
+
+def set_stream(stream: Stream) -> None:
+    """Every stream is the same: work is done when a call returns."""
+
+
+def is_current_stream_capturing() -> bool:
+    return False
+
+
+class DeviceProperties(NamedTuple):
+    name: str
+    total_memory: int
+    multi_processor_count: int
+
+
+def get_device_properties(device: Device = None) -> DeviceProperties:
+    return DeviceProperties(get_device_name(device), system.memory_bytes(), system.default_threads())
+
+
+def memory_allocated(device: Device = None) -> int:
+    return memory.USAGE.lent
+
+
+def max_memory_allocated(device: Device = None) -> int:
+    return memory.USAGE.peak
+
+
+def memory_reserved(device: Device = None) -> int:
+    return memory.USAGE.lent + memory.pooled_bytes()
+
+
+def max_memory_reserved(device: Device = None) -> int:
+    return max(memory.USAGE.peak, memory_reserved())
+
+
+def reset_peak_memory_stats(device: Device = None) -> None:
+    memory.USAGE.peak = memory.USAGE.lent
+
+
+def mem_get_info(device: Device = None) -> tuple[int, int]:
+    """What the device's own tensors leave of the machine's memory, and all of it."""
+    return system.memory_bytes() - memory_allocated(), system.memory_bytes()
+
+
+def device_of(tensor: Tensor) -> AbstractContextManager[None]:
+    return nullcontext()
+
+
 def device(device: Device) -> AbstractContextManager[None]:
     set_device(device)
     return nullcontext()
@@ -96,7 +173,7 @@ def get_amp_supported_dtype() -> list[torch.dtype]:
 
 
 def manual_seed(seed: int) -> None:
-    random.STATE.reset(seed)
+    STATE.reset(seed)
 
 
 manual_seed_all = manual_seed
@@ -106,19 +183,35 @@ def seed() -> None:
     manual_seed(secrets.randbits(63))
 
 
+seed_all = seed
+default_generators = (DeviceGenerator(STATE),)
+
+
 def initial_seed() -> int:
-    return random.STATE.seed
+    return STATE.seed
 
 
 def get_rng_state(device: Device = None) -> Tensor:
     set_device(device)
-    return random.STATE.save()
+    return STATE.save()
 
 
 def set_rng_state(new_state: Tensor, device: Device = None) -> None:
     set_device(device)
-    random.STATE.restore(new_state)
+    STATE.restore(new_state)
+
+
+def get_rng_state_all() -> list[Tensor]:
+    return [get_rng_state()]
+
+
+def set_rng_state_all(new_states: Iterable[Tensor]) -> None:
+    for index, state in enumerate(new_states):
+        set_rng_state(state, index)
 
 
 def _is_in_bad_fork() -> bool:
     return False
+
+
+random = sys.modules[__name__]  # `torch.cuda` has its functions for seeds there too

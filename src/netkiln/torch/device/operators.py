@@ -1,6 +1,7 @@
 """Runs an operator of PyTorch's on netkiln's kernels: the functional, in-place and `out=` overloads alike."""
 
 import ctypes
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,11 +17,13 @@ from netkiln.frontends.aten.registry import functional_of, supports, weak_argume
 from netkiln.torch.device.plans import Plan, device_of, is_weak, make_plan
 from netkiln.torch.device.targets import check_cast, check_overlap
 from netkiln.torch.layouts import dense_order
-from netkiln.torch.memory import checked_address, shrunk
+from netkiln.torch.memory import checked_address, note_write, shrunk
 from netkiln.torch.tensors import check_writable, copy_bits, resize_
 
 MOST_PLANS = 8192
 _NUMBERS: dict[type, Any] = {float: ctypes.c_double, int: ctypes.c_int64, bool: ctypes.c_bool}
+_TENSORS = frozenset({Tensor, torch.nn.Parameter})
+_SERIES = ("arange", "linspace", "logspace", "range")  # which fill an `out` of any shape that has room for them
 _FILLS = ("aten::fill_", "aten::zero_")
 _plans: dict[tuple[Any, ...], Plan] = {}
 
@@ -38,6 +41,7 @@ class Operator:
         self._op, self._functional = op, functional
         self._decomposition = decompositions().get(functional)
         self._names = [each.name for each in functional._schema.arguments]
+        self._draws_at = self._names.index("generator") if "generator" in self._names else sys.maxsize
         self._weak = weak_arguments(functional)
         written = [(n, each) for n, each in enumerate(schema.arguments) if each.alias_info and each.alias_info.is_write]
         self._updated = [n for n, each in written if not each.kwarg_only]
@@ -49,25 +53,38 @@ class Operator:
         self._returns = [str(each.type) for each in schema.returns]
         self._is_single = self._returns == ["Tensor"] and len(functional._schema.returns) == 1
         self.call = self._write if written else self._compute
+        if self._decomposition and not written:
+            self.call = lambda *args, **kwargs: self._decompose(args, kwargs, ())
+
+    def _generator(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        return args[self._draws_at] if self._draws_at < len(args) else kwargs.get("generator")
+
+    def _is_weak(self, position: int, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+        return (self._names[position] if position < len(args) else list(kwargs)[position - len(args)]) in self._weak
 
     def _plan(
         self, args: Sequence[Any], kwargs: dict[str, Any], targets: Sequence[Tensor], numbers: list[Any]
     ) -> tuple[Plan, list[int]]:
         """Also gives the address of each operand. `numbers` keeps alive those that are not tensors."""
-        key: list[Any] = [self, torch.get_default_dtype()]
+        key: list[Any] = [self, torch.get_default_dtype(), *kwargs]
         addresses = []
-        if kwargs:
-            key += kwargs
-        for name, argument in (*zip(self._names, args), *kwargs.items()) if kwargs else zip(self._names, args):  # noqa: B905
-            if isinstance(argument, Tensor):
+        position = -1  # this loop is a quarter of a small operator's time, and `enumerate` would add to it
+        for argument in (*args, *kwargs.values()) if kwargs else args:
+            position += 1
+            kind = type(argument)
+            if kind in _TENSORS and not shrunk:
                 key += argument.shape, argument.stride(), argument.dtype, argument.is_cpu
-                addresses.append(checked_address(argument) if shrunk else argument.data_ptr())
-            elif name in self._weak and is_weak(argument):
-                numbers.append(_NUMBERS[type(argument)](argument))
-                key.append(type(argument))
-                addresses.append(ctypes.addressof(numbers[-1]))
-            else:
+                addresses.append(argument.data_ptr())
+            elif argument is None:
+                key.append(None)
+            elif kind not in _NUMBERS:
                 key.append(_identify(argument, addresses))
+            elif self._is_weak(position, args, kwargs) and (kind is not int or is_weak(argument)):
+                numbers.append(number := _NUMBERS[kind](argument))
+                key.append(kind)
+                addresses.append(ctypes.addressof(number))
+            else:
+                key.append(argument if kind is int else _identify(argument, addresses))
         for target in targets:
             key += target.shape, target.stride(), target.dtype, target.is_cpu
         signature = tuple(key)
@@ -78,16 +95,14 @@ class Operator:
         return plan, addresses
 
     def _compute(self, *args: Any, **kwargs: Any) -> Any:
-        if self._decomposition:
-            return self._decompose(args, kwargs, ())
         numbers: list[Any] = []
         plan, addresses = self._plan(args, kwargs, (), numbers)
-        if self._is_single and plan.blanks:
-            result, address = plan.blanks[0]()
+        if plan.only_blank and self._is_single:
+            result, address = plan.only_blank()
             addresses.append(address)
-            plan.launch.run(addresses, kwargs.get("generator"))
+            plan.launch.run(addresses, None)
             return result
-        return self._as_returned(_run(plan, addresses, kwargs))
+        return self._as_returned(_run(plan, addresses, self._generator(args, kwargs)))
 
     def _write(self, *args: Any, **kwargs: Any) -> Any:
         args += self._defaults[len(args) :]
@@ -96,6 +111,8 @@ class Operator:
             targets[:0] = [kwargs.pop(name) for name in self._outs]  # the functional overload gives these first
             if self._takes_dtype:
                 kwargs["dtype"] = targets[0].dtype
+        for target in targets:
+            note_write(target.untyped_storage())
         if self._decomposition:
             self._check_targets(targets)
             results = tree_leaves(self._decompose(args, kwargs, targets))
@@ -109,9 +126,11 @@ class Operator:
                     if distance in overlapping and (distance or not may_coincide):
                         break
                 else:
-                    plan.launch.run(addresses + places, kwargs.get("generator"))
+                    plan.launch.run(addresses + places, self._generator(args, kwargs))
                     return targets[0] if self._is_single else self._as_returned(targets)
-            results = _run(plan, addresses, kwargs)
+            results = _run(plan, addresses, self._generator(args, kwargs))
+        if self._functional._opname in _SERIES and results[0].numel() == targets[0].numel():
+            results = [results[0].view(targets[0].shape)]
         first = len(results) - len(targets)
         for position, (target, result) in enumerate(zip(targets, results[first:], strict=True)):
             self._fit(result, target, may_resize=position < len(self._outs))
@@ -159,7 +178,14 @@ def _identify(argument: Any, addresses: list[int]) -> Any:
     """What tells an argument from those that need another plan. 1, 1.0 and True are equal, as are 0.0 and -0.0."""
     kind = type(argument)
     if kind is list or kind is tuple:
-        return tuple([each if type(each) is int else _identify(each, addresses) for each in argument])
+        found: list[Any] = []
+        for each in argument:
+            if type(each) in _TENSORS and not shrunk:
+                found += each.shape, each.stride(), each.dtype, each.is_cpu
+                addresses.append(each.data_ptr())
+            else:
+                found.append(each if type(each) is int else _identify(each, addresses))
+        return tuple(found)
     if kind is float or kind is bool or kind is complex:
         return kind, repr(argument)
     if isinstance(argument, Tensor):
@@ -168,7 +194,7 @@ def _identify(argument: Any, addresses: list[int]) -> Any:
     return None if isinstance(argument, torch.Generator) else argument
 
 
-def _run(plan: Plan, addresses: list[int], kwargs: dict[str, Any]) -> list[Any]:
+def _run(plan: Plan, addresses: list[int], generator: torch.Generator | None) -> list[Any]:
     """Computes into new tensors. A result that was not asked for is None."""
-    made = iter(plan.launch.compute(addresses, plan.blanks, kwargs.get("generator")))
+    made = iter(plan.launch.compute(addresses, plan.blanks, generator))
     return [result and next(made) for result in plan.launch.kernel.results]

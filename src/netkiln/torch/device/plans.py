@@ -12,7 +12,7 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from netkiln.frontends.aten.dtypes import from_torch
+from netkiln.frontends.aten.complex_numbers import part_type
 from netkiln.frontends.aten.registry import weak_arguments
 from netkiln.torch.device.kernels import NumberArgument, Request, SizeArgument, Stored, TensorArgument, kernel_for
 from netkiln.torch.device.targets import check_cast
@@ -36,6 +36,7 @@ class Plan:
     # If the kernel can write where the caller wants its results: for each such place and each operand, the distances
     # from the first to the second at which they overlap, and whether they may coincide.
     overlaps: tuple[tuple[int, int, range, bool], ...] | None
+    only_blank: Blank | None = None  # for the usual call, which has one result and draws no random numbers
 
 
 def is_weak(number: object) -> bool:
@@ -49,7 +50,9 @@ def make_plan(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], targe
     device = device_of(op, named, targets)
     tensors = [each for _, argument in named for each in tree_leaves(argument) if isinstance(each, Tensor)]
     for each in [*tensors, *targets]:
-        from_torch(each.dtype)
+        part_type(each.dtype)
+    if torch.Tag.pointwise in op.tags:
+        functools.reduce(torch._C._infer_size, (each.shape for each in tensors), torch.Size())  # for its error
     predicted = _predict(op, args, kwargs)
     count = max(len(predicted), len(op._schema.returns))
     wanted: list[Tensor | None] = [*[None] * (count - len(targets)), *targets]
@@ -69,7 +72,8 @@ def make_plan(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], targe
         for name, argument in named
         if name not in ("device", "pin_memory") and (name != "generator" or name not in kwargs)
     )
-    launch = Launch(*kernel_for(Request(op, arguments, tuple(stored))), device)
+    is_in_place = bool(targets and tensors) and targets[0] is tensors[0]
+    launch = Launch(*kernel_for(Request(op, arguments, tuple(stored), is_in_place)), device)
     for result, target in zip(launch.kernel.results, wanted, strict=False):
         if result and target is not None:
             check_cast(op, result.computed_as, target.dtype)
@@ -87,7 +91,9 @@ def make_plan(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], targe
         for target, (sizes, strides, _) in zip(targets, layouts, strict=True)
     )
     in_step = is_merged or all(each.numel() == 1 for each in [*tensors, *targets])
-    return Plan(launch, blanks, _overlaps(op, named, targets, in_step and len(targets) == 1) if fits else None)
+    is_usual = len(blanks) == 1 and not launch.kernel.is_random
+    overlaps = _overlaps(op, named, targets, in_step and len(targets) == 1, launch.kernel.overwrites)
+    return Plan(launch, blanks, overlaps if fits else None, blanks[0] if is_usual else None)
 
 
 def device_of(op: OpOverload, named: Sequence[tuple[str, Any]], targets: Sequence[Tensor]) -> torch.device:
@@ -114,6 +120,8 @@ _INDICES = "indices", True
 
 def _predict(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
     """The results without their data, if PyTorch can tell. This also makes its own checks of the arguments."""
+    if op.namespace == "netkiln" or op is torch.ops.aten.native_layer_norm.default:  # dense, and checked as lowered
+        return []
     if _UNPREDICTABLE & set(op.tags) and op is not torch.ops.aten.index.Tensor:
         return []
     options = {
@@ -121,10 +129,12 @@ def _predict(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> lis
         **{name: value for name, value in _ON_META.items() if name in _keywords(op) and name in kwargs},
     }
     meta_args, meta_options = tree_map_only(Tensor, _without_data, (list(args), options))
+    meta_args = [None if isinstance(each, torch.Generator) else each for each in meta_args]
     if "device" in _keywords(op):
         meta_options["device"] = "meta"
     try:
-        with suppress(NotImplementedError):
+        # Some of PyTorch's rules stumble over a bias that is None, or an input with no elements.
+        with suppress(NotImplementedError, AttributeError, ZeroDivisionError):
             results = op(*meta_args, **meta_options)
             return list(results) if isinstance(results, list | tuple) else [results]
     except AssertionError as error:
@@ -199,7 +209,7 @@ def _size_arguments(op: OpOverload) -> frozenset[str]:
 
 
 def _overlaps(
-    op: OpOverload, named: Sequence[tuple[str, Any]], targets: Sequence[Tensor], in_step: bool
+    op: OpOverload, named: Sequence[tuple[str, Any]], targets: Sequence[Tensor], in_step: bool, overwrites: bool
 ) -> tuple[tuple[int, int, range, bool], ...]:
     """With `in_step`, each element is written just after the operands' elements at its position are read."""
     operands = [
@@ -215,5 +225,12 @@ def _overlaps(
                 is_twin = each.shape == target.shape and each.element_size() == target.element_size()
                 is_twin = is_twin and _walk_alike(tuple(each.shape), each.stride(), target.stride())
                 before = span(each.shape, each.stride()) * each.element_size()
-                found.append((which, position, range(1 - before, target.nbytes), in_step and is_twin))
+                found.append(
+                    (
+                        which,
+                        position,
+                        range(1 - before, target.nbytes),
+                        is_twin and (in_step or (overwrites and not position)),
+                    )
+                )
     return tuple(found)

@@ -12,7 +12,7 @@ from torch.utils.backend_registration import _setup_privateuseone_for_python_bac
 
 from netkiln.base.errors import InputError
 from netkiln.torch import fused, memory, random  # noqa: F401  (`fused` adds its operators)
-from netkiln.torch.device import dispatch, module
+from netkiln.torch.device import autocast, dispatch, generators, module, trainers
 from netkiln.torch.device.guard import answer_natively, on_this_thread
 from netkiln.torch.tensors import own_device
 
@@ -32,6 +32,9 @@ def register(name: str, cpu_fallback: bool) -> None:
             _patch_storages(name)
             _patch_accelerator()
             torch.autograd._engine_run_backward = on_this_thread(torch.autograd._engine_run_backward)  # type: ignore
+            torch.Generator = generators.Generator  # type: ignore
+            torch.clear_autocast_cache = autocast.clearing_casts(torch.clear_autocast_cache)
+            trainers.offer_device()
             random.STATE.reset(torch.initial_seed())
             _name = name
         dispatch.falls_back = cpu_fallback

@@ -18,8 +18,11 @@ _NEVER_CASTS = _MOVES | {"addmm", "amax", "amin", "aminmax", "bmm", "mm", "multi
 
 
 def check_cast(op: OpOverload, result: torch.dtype, target: torch.dtype) -> None:
-    if not torch.can_cast(result, target):
-        raise RuntimeError(f"result type {result} can't be cast to the output type {target}")
+    if not torch.can_cast(result, target) and op._opname not in ("all", "any"):  # whose uint8 stands for bool
+        names = [
+            torch.empty(0, dtype=each, device="cpu").type()[len("torch.") : -len("Tensor")] for each in (result, target)
+        ]
+        raise RuntimeError("result type {} can't be cast to the desired output type {}".format(*names))
     if result != target and op._opname in _NEVER_CASTS:
         raise RuntimeError(f"Expected out tensor to have dtype {result}, but got {target} instead")
 

@@ -1,4 +1,4 @@
-"""The operators behind `torch.amp.GradScaler` and the optimisers' `fused=True`, in terms of others."""
+"""The operators behind `GradScaler`, `SyncBatchNorm` and the optimisers' `fused=True`, in terms of others."""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -30,6 +30,40 @@ def update_scale(
         grown = scale * growth
         scale.copy_(torch.where(grown.isfinite(), grown, scale))
     return scale
+
+
+def gather_statistics(
+    x: Tensor,
+    means: Tensor,
+    inverses: Tensor,
+    running_mean: Tensor | None,
+    running_variance: Tensor | None,
+    momentum: float,
+    epsilon: float,
+    counts: Tensor | int,
+) -> tuple[Tensor, Tensor]:
+    """Joins a row of statistics from each process. Its schema does not say that it updates the running ones."""
+    sizes = torch.as_tensor(counts, dtype=means.dtype, device=means.device).expand(len(means))[:, None]
+    total, counted = sizes.sum(), sizes > 0
+    mean = torch.where(counted, means * sizes, 0).sum(0) / total
+    variance = torch.where(counted, (inverses**-2 - epsilon + (means - mean) ** 2) * sizes, 0).sum(0) / total
+    _follow(running_mean, running_variance, mean, variance * total / (total - 1), momentum)
+    return mean, (variance + epsilon).rsqrt()
+
+
+def update_statistics(
+    x: Tensor, running_mean: Tensor | None, running_variance: Tensor | None, momentum: float
+) -> tuple[Tensor, Tensor]:
+    variance, mean = torch.var_mean(x, [0, *range(2, x.ndim)], correction=0)
+    count = x.numel() // x.shape[1]
+    _follow(running_mean, running_variance, mean, variance * count / (count - 1), momentum)
+    return mean, variance
+
+
+def _follow(mean: Tensor | None, variance: Tensor | None, new_mean: Tensor, new_variance: Tensor, share: float) -> None:
+    for running, latest in ((mean, new_mean), (variance, new_variance)):
+        if running is not None:
+            running.lerp_(latest.to(running.dtype), share)
 
 
 def _directions(weights: Tensors, gradients: Tensors, decay: float, options: dict[str, Any]) -> Iterator[Tensor]:
@@ -73,4 +107,7 @@ KERNELS: dict[Any, Any] = {
     **{op: step for name, step in _STEPS.items() for op in overloads_of(f"aten::{name}")},
     aten._amp_foreach_non_finite_check_and_unscale_.default: unscale,
     aten._amp_update_scale_.default: update_scale,
+    aten.batch_norm_gather_stats.default: gather_statistics,
+    aten.batch_norm_gather_stats_with_counts.default: gather_statistics,
+    aten.batch_norm_update_stats.default: update_statistics,
 }

@@ -9,11 +9,11 @@ from typing import NamedTuple, TypeAlias
 
 from netkiln import ops
 from netkiln.base.dtypes import FLOAT64, INT64
-from netkiln.frontends.aten.arguments import flat, floats_only, provided, require
+from netkiln.frontends.aten.arguments import flat, floats_only, require
 from netkiln.frontends.aten.registry import aten_op
 from netkiln.ir import Size, Value
 from netkiln.ops.core import sizes
-from netkiln.ops.dynamic import read_sizes, with_shape
+from netkiln.ops.dynamic import provided, read_sizes, with_shape
 from netkiln.ops.indexing import along_axis
 from netkiln.ops.numerics import log_sum_exp
 

@@ -8,11 +8,12 @@ from functools import partial
 from netkiln import ops
 from netkiln.base import dtypes
 from netkiln.base.dtypes import BOOL, FLOAT64, DType
-from netkiln.frontends.aten.arguments import floats_only, provided, require
+from netkiln.frontends.aten.arguments import floats_only, require
 from netkiln.frontends.aten.dtypes import Operand, Scalar, computing, float_type, kind_of, result_type, tensor_of
 from netkiln.frontends.aten.registry import aten_op
 from netkiln.ir import Value
 from netkiln.ops.core import as_array
+from netkiln.ops.dynamic import provided
 from netkiln.ops.numerics import floored_quotient, floored_remainder, truncate
 
 

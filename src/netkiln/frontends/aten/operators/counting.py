@@ -5,11 +5,11 @@ from functools import partial
 from netkiln import ops
 from netkiln.base import dtypes
 from netkiln.base.dtypes import FLOAT32, FLOAT64, INT32, INT64
-from netkiln.frontends.aten.arguments import at_least, axis_of, flat, floats_only, provided, require
+from netkiln.frontends.aten.arguments import at_least, axis_of, flat, floats_only, require
 from netkiln.frontends.aten.dtypes import Operand, Scalar, computing, result_type, tensor_of
 from netkiln.frontends.aten.registry import aten_op
 from netkiln.ir import Size, Value, dim
-from netkiln.ops.dynamic import read_sizes, with_shape
+from netkiln.ops.dynamic import provided, read_sizes, with_shape
 from netkiln.ops.indexing import along_axis
 from netkiln.ops.movement import pad_axis
 from netkiln.ops.numerics import is_finite
@@ -85,8 +85,8 @@ def histc(x: Value, bins: Size = 100, low: Scalar = 0, high: Scalar = 0) -> Valu
     last = ops.where(from_data, ops.reduce_max(values, keepdims=False), last)
     margin = ops.cast(ops.equal(first, last), values.dtype)
     first, last = first - margin, last + margin
-    is_valid = is_finite(first) & is_finite(last) & (first <= last)
-    values = provided(values, is_valid, "the range must be finite, and max must be larger than min")
+    values = provided(values, is_finite(first) & is_finite(last), "range of [min, max] is not finite")
+    values = provided(values, ~(first > last), "max must be larger than min")
     place = ops.clip(ops.cast((values - first) * bins / (last - first), INT64), 0, bins - 1)
     return ops.cast(
         _histogram(ops.where((values >= first) & (values <= last), place, bins), bins, tensor_of(1)), x.dtype
@@ -99,7 +99,7 @@ def bincount(x: Value, weights: Value | None = None, minlength: Size = 0) -> Val
     require(x.rank == 1 and dtypes.is_integer(x.dtype), message)
     bins = at_least(provided(ops.cast(x, INT64), x >= 0, message), minlength, 0, "minlength should be >= 0")
     (count,) = read_sizes(ops.maximum(ops.reduce_max(bins + 1), minlength))
-    if weights is None:
+    if weights is None or x.size == 0:
         return _histogram(bins, count, tensor_of(1))
     weights = with_shape(weights, x.shape, "the weights")
     return _histogram(bins, count, weights if weights.dtype == FLOAT32 else ops.cast(weights, FLOAT64))

@@ -33,7 +33,10 @@ def cdist_backward(gradient: Value, a: Value, b: Value, order: float, distances:
     def of_first(gradient: Value, a: Value, b: Value, distances: Value) -> Value:
         differences, lengths = _differences(a, b), distances[..., None]
         size = ops.absolute(differences)
-        share = ops.cast(ops.equal(size, lengths), a.dtype) if order == math.inf else raised(size / lengths, order - 1)
+        if order == math.inf:  # the distances that were given may have been rounded to a narrow type
+            share = ops.cast(ops.equal(size, ops.reduce_max(size, -1)), a.dtype)
+        else:
+            share = raised(size / lengths, order - 1)
         slopes = ops.where(ops.equal(size, 0) | (order == 0), 0, sign(differences) * share)
         return ops.reduce_sum(slopes * gradient[..., None], -2, keepdims=False)
 

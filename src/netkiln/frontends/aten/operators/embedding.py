@@ -5,13 +5,14 @@ from typing import NamedTuple
 
 from netkiln import ops
 from netkiln.base import dtypes
-from netkiln.frontends.aten.arguments import flat, provided, require
+from netkiln.frontends.aten.arguments import flat, require
 from netkiln.frontends.aten.dtypes import computing, tensor_of
 from netkiln.frontends.aten.errors import Missing
-from netkiln.frontends.aten.operators.reductions import renorm
+from netkiln.frontends.aten.operators.reductions import with_limited_norms
 from netkiln.frontends.aten.registry import aten_op
 from netkiln.ir import Size, Value
 from netkiln.ir.types import checking_indices
+from netkiln.ops.dynamic import provided
 from netkiln.ops.indexing import along_axis
 from netkiln.ops.nn import widening
 
@@ -40,7 +41,7 @@ def embedding(
 @aten_op("embedding_renorm")
 def embedding_renorm(table: Value, indices: Value, limit: float, order: float) -> Value:
     rows = flat(indices)
-    return ops.scatter(table, [_rows(rows)], renorm(embedding(table, rows), order, 0, limit))
+    return ops.scatter(table, [_rows(rows)], with_limited_norms(embedding(table, rows), order, 0, limit))
 
 
 @aten_op("embedding_dense_backward")

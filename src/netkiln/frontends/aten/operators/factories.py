@@ -7,7 +7,7 @@ import torch
 from netkiln import ops
 from netkiln.base import dtypes
 from netkiln.base.dtypes import BOOL, FLOAT64, INT64, DType
-from netkiln.frontends.aten.arguments import at_least, provided, require
+from netkiln.frontends.aten.arguments import at_least, require
 from netkiln.frontends.aten.dtypes import (
     Operand,
     Scalar,
@@ -21,7 +21,7 @@ from netkiln.frontends.aten.dtypes import (
 )
 from netkiln.frontends.aten.registry import aten_op
 from netkiln.ir import Dim, Size, Value, dim
-from netkiln.ops.dynamic import read_sizes
+from netkiln.ops.dynamic import provided, read_sizes
 from netkiln.ops.numerics import floored_quotient, is_finite
 
 

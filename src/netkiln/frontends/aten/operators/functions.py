@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from netkiln import ops
 from netkiln.base import dtypes
@@ -13,7 +13,7 @@ from netkiln.frontends.aten.operators.arithmetic import apply
 from netkiln.frontends.aten.registry import aten_op
 from netkiln.ir import Value
 from netkiln.ops.elementwise import LIBM
-from netkiln.ops.numerics import atan2, bits_of, copy_sign, is_finite, sign, truncate
+from netkiln.ops.numerics import atan2, bits_of, copy_sign, hypot, is_finite, sign, truncate
 
 
 def register_unary(name: str, function: Callable[[Value], Value]) -> None:
@@ -32,6 +32,14 @@ def register_binary(name: str, function: Callable[[Value, Value], Value]) -> Non
 
 def in_float64(function: Callable[..., Value]) -> Callable[..., Value]:
     return lambda *values: function(*(ops.cast(value, FLOAT64) for value in values))
+
+
+def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    """Lowest power first."""
+    result = x * coefficients[-1]
+    for coefficient in reversed(coefficients[1:-1]):
+        result = (result + coefficient) * x
+    return result + coefficients[0]
 
 
 def _sinc(x: Value) -> Value:
@@ -54,13 +62,6 @@ _UNARY: dict[str, Callable[[Value], Value]] = {
 }
 
 
-def _hypot(a: Value, b: Value) -> Value:
-    a, b = ops.absolute(a), ops.absolute(b)
-    larger, smaller = ops.maximum(a, b), ops.minimum(a, b)
-    ratio = ops.where(ops.equal(larger, 0), 0, smaller / larger)
-    return ops.where(ops.equal(a, math.inf) | ops.equal(b, math.inf), math.inf, larger * ops.sqrt(ratio * ratio + 1))
-
-
 def log_add_exp(a: Value, b: Value, unit: float = 1) -> Value:
     """In the base whose logarithm is `unit`."""
     gap = ops.where(ops.equal(a, b), 0, ops.absolute(a - b))
@@ -74,7 +75,7 @@ def _times_logarithm(logarithm: Callable[[Value], Value]) -> Callable[[Value, Va
 _BINARY: dict[str, Callable[[Value, Value], Value]] = {
     "atan2": atan2,
     "copysign": copy_sign,
-    "hypot": _hypot,
+    "hypot": hypot,
     "logaddexp": log_add_exp,
     "logaddexp2": lambda a, b: log_add_exp(a, b, math.log(2)),
     "special_xlog1py": _times_logarithm(LIBM["log1p"]),

@@ -5,14 +5,14 @@ from typing import NamedTuple
 
 from netkiln import ops
 from netkiln.base.dtypes import BOOL, INT32, INT64, UINT8
-from netkiln.frontends.aten.arguments import at_least, at_least_1d, axis_of, flat, provided, require, same_type
+from netkiln.frontends.aten.arguments import at_least, at_least_1d, axis_of, flat, require, same_type
 from netkiln.frontends.aten.dtypes import tensor_of
 from netkiln.frontends.aten.errors import OutOfRange, index_errors
 from netkiln.frontends.aten.registry import aten_op
 from netkiln.ir import Size, Value, dim
 from netkiln.ir.types import checking_indices
 from netkiln.ops.core import as_array
-from netkiln.ops.dynamic import checked, read_sizes, with_shape
+from netkiln.ops.dynamic import checked, provided, read_sizes, with_shape
 from netkiln.ops.indexing import OUT_OF_RANGE, along_axis
 from netkiln.ops.selection import nonzero, unravel
 

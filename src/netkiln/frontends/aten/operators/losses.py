@@ -2,13 +2,13 @@
 
 from netkiln import ops
 from netkiln.base import dtypes
-from netkiln.frontends.aten.arguments import provided, require
+from netkiln.frontends.aten.arguments import require
 from netkiln.frontends.aten.dtypes import computing, result_type
 from netkiln.frontends.aten.registry import aten_op
 from netkiln.ir import Shape, Size, Value
 from netkiln.ir.types import checking_indices
 from netkiln.ops.activations import softplus
-from netkiln.ops.dynamic import with_shape
+from netkiln.ops.dynamic import provided, with_shape
 from netkiln.ops.elementwise import LIBM
 from netkiln.ops.indexing import along_axis, positions
 from netkiln.ops.losses import Labels, negative_log_likelihoods, weigh_labels
@@ -29,7 +29,10 @@ def _unreduced(gradient: Value, slopes: Value, reduction: int) -> Value:
 
 def _labels(x: Value, target: Value, weight: Value | None, ignored: Size) -> Labels:
     """`x` has a batch."""
-    require(target.dtype in (dtypes.INT64, dtypes.UINT8), f"expected the target to be Long, but found {target.dtype}")
+    require(
+        target.dtype in (dtypes.INT64, dtypes.INT32, dtypes.UINT8),
+        f"expected the target to be Long, but found {target.dtype}",
+    )
     target = ops.cast(with_shape(target, [x.shape[0], *x.shape[2:]], "the target"), dtypes.INT64)
     is_valid = ((target >= 0) & (target < x.shape[1])) | ops.equal(target, ignored)
     with checking_indices():

@@ -16,6 +16,7 @@ from netkiln.ops.core import with_size
 from netkiln.ops.dynamic import read_sizes, with_shape
 from netkiln.ops.indexing import positions
 from netkiln.ops.numerics import is_finite
+from netkiln.ops.products import by_groups
 
 _TAYLOR_TERMS = 18  # after which a matrix of norm 1 adds less than float64's rounding
 
@@ -89,18 +90,16 @@ def grouped_mm(
         return ops.cast(_product(a, b, (3, 3)), target)
     if (a.rank, b.rank) == (3, 2):
         return ops.move_axis(grouped_mm(ops.move_axis(b, 0, 1), ops.move_axis(a, 1, 2), ends, None, dtype), 0, 1)
+    if b.rank == 3:
+        return by_groups(lambda rows, own: ops.cast(_product(rows, own, (2, 2)), target), [a], ends, [b])
     bounds = ops.pad(ops.cast(ends, INT64), [(1, 0)])
 
-    def multiply(group: Value, *rows: Value) -> tuple[bool, list[Value], list[Value]]:
+    def multiply(group: Value) -> tuple[bool, list[Value], list[Value]]:
         start, end = read_sizes(ops.gather(bounds, [group + ops.iota(2)]))
-        if b.rank == 2:
-            parts = ops.narrow(a, 1, start, end - start), ops.narrow(b, 0, start, end - start)
-            return True, [], [ops.cast(_product(*parts, (2, 2)), target)]
-        product = _product(ops.narrow(a, 0, start, end - start), ops.gather(b, [group]), (2, 2))
-        return True, [ops.scatter(rows[0], [ops.iota(end - start) + start], ops.cast(product, target))], []
+        parts = ops.narrow(a, 1, start, end - start), ops.narrow(b, 0, start, end - start)
+        return True, [], [ops.cast(_product(*parts, (2, 2)), target)]
 
-    rows, stacks = ops.loop(ends.size, [ops.full([a.shape[0], b.shape[2]], 0, target)] if b.rank == 3 else [], multiply)
-    return (rows or stacks)[0]
+    return ops.loop(ends.size, [], multiply)[1][0]
 
 
 @aten_op("_trilinear")

@@ -138,7 +138,8 @@ def batch_norm_backward(
 
 
 def _by_row(x: Value, weight: Maybe, shape: Sizes) -> tuple[_Layer, Axes]:
-    require(0 < len(shape) <= x.rank, f"Given normalized_shape={list(shape)}, but got an input of {x.type}")
+    expected = f"expected input with shape [*, {str(list(shape))[1:]}, but got input of size{list(x.shape)}"
+    require(0 < len(shape) <= x.rank, f"Given normalized_shape={list(shape)}, {expected}")
     first = x.rank - len(shape)
     return _Layer(with_shape(x, [*x.shape[:first], *shape], "the input"), weight, shape), tuple(range(first, x.rank))
 

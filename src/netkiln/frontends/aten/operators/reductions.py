@@ -181,6 +181,10 @@ def dist(a: Value, b: Value, order: float = 2) -> Value:
 @aten_op("renorm")
 def renorm(x: Value, order: float, axis: int, limit: float) -> Value:
     require(order > 0 and limit >= 0 and x.rank > 1, "expected p > 0, maxnorm >= 0 and at least 2 dimensions")
+    return with_limited_norms(x, order, axis, limit)
+
+
+def with_limited_norms(x: Value, order: float, axis: int, limit: float) -> Value:
     wide = computing(x, x.dtype)
     norms = vector_norm(wide, order, [each for each in range(x.rank) if each != axis_of(axis, x.rank)], True)
     return ops.cast(wide * ops.where(norms > limit, limit / (norms + 1e-7), 1), x.dtype)

@@ -8,12 +8,13 @@ import torch
 from netkiln import ops
 from netkiln.base import dtypes
 from netkiln.base.dtypes import FLOAT32, FLOAT64, INT64, UINT64, DType
-from netkiln.frontends.aten.arguments import at_least, floats_only, provided, require
+from netkiln.frontends.aten.arguments import at_least, floats_only, require
 from netkiln.frontends.aten.dtypes import Operand, Scalar, computing, float_type, from_torch, tensor_of, to_torch
 from netkiln.frontends.aten.operators.counting import searchsorted
+from netkiln.frontends.aten.operators.functions import nextafter
 from netkiln.frontends.aten.registry import aten_op
 from netkiln.ir import Size, Value
-from netkiln.ops.dynamic import random_bits
+from netkiln.ops.dynamic import provided, random_bits
 from netkiln.ops.elementwise import LIBM
 from netkiln.ops.numerics import box_muller, is_finite
 from netkiln.ops.selection import ascending
@@ -124,7 +125,11 @@ def _integers(shape: Sequence[Size], low: Operand, high: Operand, dtype: DType) 
     draws = ops.cast(ops.remainder(random_bits(shape), ops.cast(end - first, UINT64)), INT64) + first
     least, most = (min(max(int(bound), -(2**63)), 2**63 - 1) for bound in dtypes.finite_range(dtype))
     is_valid = (first < end) & (first >= least) & (end - 1 <= most)
-    return provided(ops.cast(draws, dtype), is_valid, f"expected 'from' to be less than 'to', and both to fit {dtype}")
+    result = ops.cast(draws, dtype)
+    if dtypes.is_float(dtype):  # rounding must not carry a number out of the range
+        is_high, is_low = ops.cast(result, INT64) >= end, ops.cast(result, INT64) < first
+        result = nextafter(result, ops.where(is_high, -math.inf, ops.where(is_low, math.inf, result)))
+    return provided(result, is_valid, f"expected 'from' to be less than 'to', and both to fit {dtype}")
 
 
 @aten_op("randint.default", "randint.generator")

@@ -47,7 +47,7 @@ def dropout(x: Value, probability: float, train: bool | None) -> tuple[Value, Va
     require(0 <= probability <= 1, f"dropout probability has to be between 0 and 1, but got {probability}")
     if train is False:
         return x, ops.full(x.shape, True, dtypes.BOOL)
-    kept = ops.random_uniform(x.shape, dtypes.FLOAT32) >= probability
+    kept = ops.random_uniform(x.shape, dtypes.FLOAT32) < 1 - probability  # as `bernoulli_`, which `inplace` takes
     return dropout_backward(x, kept, 0 if probability == 1 else 1 / (1 - probability)), kept
 
 

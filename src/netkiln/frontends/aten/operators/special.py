@@ -1,13 +1,14 @@
 """Special functions, from their series in float64."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from functools import partial
 
 from netkiln import ops
 from netkiln.frontends.aten.arguments import require
 from netkiln.frontends.aten.dtypes import float_type
 from netkiln.frontends.aten.operators.arithmetic import apply
-from netkiln.frontends.aten.operators.functions import in_float64, register_binary, register_unary
+from netkiln.frontends.aten.operators.functions import in_float64, polynomial, register_binary, register_unary
 from netkiln.frontends.aten.registry import aten_op
 from netkiln.ir import Value
 from netkiln.ops.elementwise import LIBM
@@ -15,15 +16,8 @@ from netkiln.ops.numerics import copy_sign
 
 _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510)  # B(2), B(4), ...
 _SHIFT = 12  # from here on, the series in Bernoulli numbers reach float64's precision
+_EPSILON, _MOST_TERMS = 1e-15, 2**20  # an incomplete gamma function takes some times the root of `a`
 _erfc = LIBM["erfc"]
-
-
-def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
-    """Lowest power first."""
-    result = x * coefficients[-1]
-    for coefficient in reversed(coefficients[1:-1]):
-        result = (result + coefficient) * x
-    return result + coefficients[0]
 
 
 def _is_pole(x: Value) -> Value:
@@ -37,7 +31,7 @@ def _tan_pi(x: Value) -> Value:
 def _digamma(x: Value) -> Value:
     positive = ops.where(x < 0, 1 - x, x)
     far = positive + _SHIFT
-    series = _polynomial(1 / (far * far), [0, *(b / (2 * k) for k, b in enumerate(_BERNOULLI, 1))])
+    series = polynomial(1 / (far * far), [0, *(b / (2 * k) for k, b in enumerate(_BERNOULLI, 1))])
     result = ops.log(far) - 0.5 / far - series
     for step in range(_SHIFT):
         result = result - 1 / (positive + step)
@@ -98,7 +92,7 @@ def _inverse_erf(x: Value, rest: Value) -> Value:
 
 
 def _erfcx(x: Value) -> Value:
-    series = _polynomial(-0.5 / (x * x), [math.prod(range(1, 2 * k, 2)) for k in range(8)])
+    series = polynomial(-0.5 / (x * x), [math.prod(range(1, 2 * k, 2)) for k in range(8)])
     return ops.where(x > 25, series / (x * math.sqrt(math.pi)), ops.exp(x * x) * _erfc(x))
 
 
@@ -107,35 +101,36 @@ def _log_ndtr(x: Value) -> Value:
     return ops.where(x < -1, ops.log(_erfcx(-t) / 2) - t * t, LIBM["log1p"](_erfc(t) / -2))
 
 
-def _scaled_bessel(x: Value, order: int) -> Value:
-    """The modified Bessel function of the first kind, times `exp(-abs(x))`."""
-    size, asymptotic = ops.absolute(x), [1.0]
-    for k in range(1, 20):
-        asymptotic.append(asymptotic[-1] * ((2 * k - 1) ** 2 - 4 * order**2) / (8 * k))
-    far = _polynomial(1 / size, asymptotic) / ops.sqrt(size * math.tau)
-    series = [1 / (math.factorial(k) * math.factorial(k + order)) for k in range(40)]
-    near = _polynomial(x * x / 4, series) * ops.exp(-size)
-    return ops.where(size > 20, copy_sign(far, x), near * x / 2) if order else ops.where(size > 20, far, near)
+def _incomplete_gamma(is_upper: bool, a: Value, x: Value) -> Value:
+    """Regularised. Below `a + 1` a series gives the lower part, and above it Lentz's method gives the upper."""
+    is_low, shape = x < a + 1, (a + x).shape
 
+    def refine(trip: Value, *state: Value) -> tuple[Value, list[Value], list[Value]]:
+        (term, total, c, d, fraction), n = state, ops.cast(trip + 1, x.dtype)
+        numerator, denominator = n * (a - n), x + 1 - a + 2 * n
+        term, c, d = term * x / (a + n), denominator + numerator / c, 1 / (denominator + numerator * d)
+        change = ops.absolute(ops.where(is_low, term / total, c * d - 1))
+        return ops.reduce_max(change > _EPSILON), [term, total + term, c, d, fraction * c * d], []
 
-def bessel(order: int) -> Callable[[Value], Value]:
-    return lambda x: _scaled_bessel(x, order) * ops.exp(ops.absolute(x))
+    first = [1 / a, 1 / a, ops.constant(math.inf, x.dtype), 1 / (x + 1 - a), 1 / (x + 1 - a)]
+    (_, total, _, _, fraction), _ = ops.loop(_MOST_TERMS, [ops.broadcast_to(each, shape) for each in first], refine)
+    part = ops.exp(a * ops.log(x) - x - LIBM["lgamma"](a)) * ops.where(is_low, total, fraction)
+    is_none, is_all = ops.equal(x, 0) | ops.equal(a, math.inf), ops.equal(a, 0) | ops.equal(x, math.inf)
+    result = ops.where(is_low ^ is_upper, part, 1 - part)
+    result = ops.where(is_none, float(is_upper), ops.where(is_all, float(not is_upper), result))
+    return ops.where((a >= 0) & (x >= 0) & ~(is_none & is_all), result, math.nan)
 
 
 _UNARY: dict[str, Callable[[Value], Value]] = {
     "digamma": _digamma,
     "erfinv": lambda x: _inverse_erf(x, 1 - ops.absolute(x)),
-    "i0": bessel(0),
     "special_entr": lambda x: ops.where(x < 0, -math.inf, ops.where(ops.equal(x, 0), 0, -x * ops.log(x))),
     "special_erfcx": _erfcx,
-    "special_i0e": lambda x: _scaled_bessel(x, 0),
-    "special_i1": bessel(1),
-    "special_i1e": lambda x: _scaled_bessel(x, 1),
     "special_log_ndtr": _log_ndtr,
-    "special_modified_bessel_i0": bessel(0),
-    "special_modified_bessel_i1": bessel(1),
     "special_ndtri": lambda p: _inverse_erf(2 * p - 1, 2 * ops.minimum(p, 1 - p)) * math.sqrt(2),
 }
 for _name, _function in _UNARY.items():
     register_unary(_name, in_float64(_function))
 register_binary("special_zeta", in_float64(_zeta))
+register_binary("igamma", in_float64(partial(_incomplete_gamma, False)))
+register_binary("igammac", in_float64(partial(_incomplete_gamma, True)))

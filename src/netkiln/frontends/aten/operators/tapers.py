@@ -10,7 +10,7 @@ from netkiln.base import dtypes
 from netkiln.base.dtypes import FLOAT64
 from netkiln.frontends.aten.arguments import require
 from netkiln.frontends.aten.dtypes import from_torch
-from netkiln.frontends.aten.operators.special import bessel
+from netkiln.frontends.aten.operators.bessel import modified_bessel
 from netkiln.frontends.aten.registry import aten_op
 from netkiln.ir import Value
 
@@ -32,8 +32,8 @@ def _hamming(places: Value, alpha: float = 0.54, beta: float = 0.46) -> Value:
 
 
 def _kaiser(places: Value, beta: float = 12.0) -> Value:
-    i0 = bessel(0)
-    return i0(ops.sqrt(4 * places * (1 - places)) * beta) / i0(ops.constant(beta, FLOAT64))
+    heights = modified_bessel(0, ops.sqrt(4 * places * (1 - places)) * beta)
+    return heights / modified_bessel(0, ops.constant(beta, FLOAT64))
 
 
 _register("bartlett", lambda places: 1 - ops.absolute(2 * places - 1))

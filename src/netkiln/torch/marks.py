@@ -13,6 +13,7 @@ from torch import Tensor
 
 from netkiln.base import system
 from netkiln.frontends.aten.translation import array_of
+from netkiln.torch.memory import note_write
 
 read_address = Tensor.const_data_ptr  # type: ignore[attr-defined]  # `data_ptr` would clear the mark
 _is_marked = torch._C._is_cow_tensor  # type: ignore[attr-defined]
@@ -33,6 +34,7 @@ def mark(tensor: Tensor) -> bool:
     with suppress(RuntimeError):  # for memory that is not PyTorch's own
         tensor.detach()._lazy_clone()
         storage.netkiln_mark = object()  # a new one each time, for another program that watches the same storage
+    note_write(storage)
     return bool(_is_marked(tensor))
 
 

@@ -1,4 +1,4 @@
-"""Keeps the code for `torch.compile`'s graphs in the compile cache, under a digest of the graph itself."""
+"""Keeps the code for whole graphs in the compile cache, under a digest of the graph itself."""
 
 import hashlib
 import re
@@ -11,13 +11,18 @@ from netkiln.compiler import Build
 from netkiln.formats.kiln import Artifact
 from netkiln.ir import Graph, Node
 from netkiln.ir.printer import format_graph
-from netkiln.lang import targets
+from netkiln.lang import Target, targets
 
 _FRESH_SYMBOL = re.compile(r"\bn\d+\b")  # numbered by a counter that the whole process shares
 
 
+def host_target() -> Target:
+    """The instructions for bfloat16 then serve the products whose operands have that type."""
+    return targets.with_bfloat16(targets.resolve("host"))
+
+
 def artifact_for(graph: Graph) -> Artifact:
-    target = targets.resolve("host")
+    target = host_target()
     key = cache.key(_digest(graph), target) if cache.capacity() else None
     return cache.fetch_or_build(key, lambda: Build(graph, target).artifact())
 
