@@ -49,7 +49,7 @@ def use_the_reference():
         return SimpleNamespace(inputs=graph.inputs, run=lambda arrays: evaluate(graph, arrays))
 
     kernels.disk = SimpleNamespace(capacity=int, fetch_or_build=lambda name, build, evicts: build())
-    kernels._state = lambda *arguments: ()
+    kernels._state = kernels.checks_data = lambda *arguments: ()
     kernels.Build = lambda graph, target: SimpleNamespace(artifact=lambda: graph)
     kernels.load = programs.load = programs.artifact_for = lambda graph: graph
     panels.load = panels.artifact_for = lambda graph: graph

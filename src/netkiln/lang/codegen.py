@@ -68,9 +68,7 @@ def _generate(text: str, target: Target, as_object: bool = True) -> bytes:
 
 
 def _optimise(parsed: Any, machine: Any) -> None:
-    options = llvm.create_pipeline_tuning_options(
-        speed_level=1
-    )  # level 2 takes longer, and its code is no faster
+    options = llvm.create_pipeline_tuning_options(speed_level=1)  # level 2 takes longer, and its code is no faster
     # Kernels spell out their vectors and their unrolling.
     options.loop_vectorization = options.slp_vectorization = False
     options.loop_interleaving = options.loop_unrolling = False

@@ -65,7 +65,7 @@ class Context:
         self._words[Word.CLOCK] = pool.clock
         self._words[Word.DETAILS] = ctypes.addressof(self._details)
         self._words[Word.RANDOM] = ctypes.addressof(self.random)
-        self._address = self._words.buffer_info()[0]
+        self.words_address = self._words.buffer_info()[0]
 
     def reserve(self, buffer: int, nbytes: int, keep: int) -> int:
         """Installs at least `nbytes` that start with the buffer's first `keep` bytes. Returns 0 on success."""
@@ -97,7 +97,7 @@ class Context:
         words[_THREADS] = threads
         # Only the main thread handles signals, so the others need not wait for the GIL.
         words[_POLL] = self._poll if polls and threading.get_ident() == threading.main_thread().ident else 0
-        return code.entry(self._address)
+        return code.entry(self.words_address)
 
     def failure(self, explain: Callable[[int, Sequence[int]], Exception]) -> BaseException:
         """Why the call failed. `explain` takes a failed check's number, from 1, and the numbers for its message."""

@@ -2,9 +2,12 @@
 
 import ctypes
 import math
+import struct
 from array import array
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from threading import get_ident
+from time import perf_counter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,25 +16,30 @@ from torch import Tensor
 
 from netkiln import ops
 from netkiln.base.errors import CheckKind
-from netkiln.base.limits import MAX_THREADS
+from netkiln.base.limits import MAX_SIZE, MAX_THREADS
 from netkiln.base.pages import fresh_pages
+from netkiln.compiler.emit.call_queue import MOST_BUFFERS
+from netkiln.formats.abi import Context as Word
 from netkiln.formats.kiln import Artifact
 from netkiln.frontends.aten.complex_numbers import from_pairs, part_type, to_pairs
 from netkiln.frontends.aten.dtypes import converted, tensor_of, to_torch
 from netkiln.frontends.aten.errors import Invalid, OutOfRange
 from netkiln.ir import Graph, Size, Symbol, Value, dim
 from netkiln.ir.types import fill_message
-from netkiln.ops.dynamic import RANDOM_STATE
+from netkiln.ops.dynamic import RANDOM_STATE, READ_SIZES
 from netkiln.ops.fourier import Complex
+from netkiln.ops.indexing import OUT_OF_RANGE
 from netkiln.runtime.context import WORD, Context, Words, buffer_table, data_words, shape_words
 from netkiln.runtime.loader import Code, Pool
-from netkiln.torch import random
+from netkiln.torch import pending, random
 from netkiln.torch.layouts import Ints, dense_strides
 from netkiln.torch.memory import allocate
 from netkiln.torch.tensors import Blank, blank
 
 _PAGED_BYTES = 16 * 1024
 _ARENA_BYTES = 256 * 1024  # that a frame keeps. A call that needs more borrows it from the pool
+# A queued kernel has a thread less. One that takes longer than this would lose more by that than Python gains.
+_QUEUED_SECONDS = 0.0005
 
 
 class IndexOutOfRange(OutOfRange, RuntimeError):
@@ -61,6 +69,7 @@ class Kernel:
     results: tuple[Result | None, ...]
     is_random: bool
     overwrites: bool = False  # whether its result may be given its first operand's memory, most of which stays
+    checks_data: bool = True  # whether its operands' values can make it fail
 
 
 def operand_in(stored: Value, dtype: torch.dtype, view: Callable[[Value], Value]) -> Any:
@@ -85,6 +94,11 @@ def stored_output(result: Any, order: Ints | None, dtype: torch.dtype | None = N
 def draws(graph: Graph) -> bool:
     """Whether it needs random numbers."""
     return any(node.op is RANDOM_STATE or any(map(draws, node.subgraphs)) for node in graph.nodes)
+
+
+def checks_data(graph: Graph, artifact: Artifact) -> bool:
+    has_indices = any(check.endswith(OUT_OF_RANGE) for check in artifact.manifest.checks)
+    return has_indices or any(node.op is READ_SIZES or node.subgraphs for node in graph.nodes)
 
 
 def load(artifact: Artifact) -> Code:
@@ -112,7 +126,22 @@ class _Frame(Context):
         return 0
 
 
+class _QueueFrame(_Frame):
+    def reserve(self, buffer: int, nbytes: int, keep: int) -> int:
+        """The queue has its own copy of each call's table."""
+        self.table = _Table.from_address(self._words[Word.BUFFERS])  # type: ignore[assignment]
+        return super().reserve(buffer, nbytes, keep)
+
+
+_Table = ctypes.c_ssize_t * (MAX_SIZE // 8)
 _idle: list[_Frame] = []
+_queued: list[_Frame] = []  # the queue's one
+
+
+def _queue_frame(code: Code) -> _Frame:
+    if not _queued:
+        _queued.append(_QueueFrame(code.pool))
+    return _queued[0]
 
 
 class Output(NamedTuple):
@@ -127,6 +156,7 @@ class Launch:
         self.kernel, self._values, self._device, self._code = kernel, values, device, kernel.code
         self.outputs = [Output(each, self._evaluate(each.shape)) for each in kernel.results if each]
         self.is_sized = all(output.shape is not None for output in self.outputs)
+        self._record: Words | None = None  # for the queue, once a run has been quick
         if self._code is None:
             return
         self._has_steps = len(self._code.manifest.kernels) > 1  # between which Ctrl-C can end it
@@ -162,11 +192,39 @@ class Launch:
             self.run(addresses + [0] * len(self.outputs), generator, tensors)
         return tensors
 
+    def start(self, addresses: list[int], owners: list[Any], leads: bool) -> None:
+        """Queues the kernel if it `leads` or others are waiting, and otherwise runs it. `owners` hold its memory."""
+        threads = torch.get_num_threads()
+        if not ((leads or pending.owners) and 1 < threads <= MAX_THREADS and get_ident() == pending.submitter):
+            self.run(addresses, None)
+        elif self._record:
+            try:
+                pending.submit(self._record_address, self._pack(threads, *addresses))
+            finally:  # even after Ctrl-C
+                pending.owners.append((self, owners))
+        else:
+            pending.finish()
+            count, began = len(addresses), perf_counter()
+            self.run(addresses, None)
+            if perf_counter() - began < _QUEUED_SECONDS:
+                self._prepare_record(count)
+
+    def _prepare_record(self, count: int) -> None:
+        code = self._code
+        if code and not self.kernel.checks_data and code.manifest.buffers <= MOST_BUFFERS:
+            frame, table, first = _queue_frame(code), self._table[:], self.kernel.extra_sizes
+            table[data_words(first + count, first + count + 1)] = array(WORD, [frame.arena])
+            record = pending.prepare(code, table, first, count, frame)
+            self._record_address, self._pack = record.buffer_info()[0], struct.Struct(f"{count + 1}N").pack
+            self._record = record
+
     def run(self, addresses: list[int], generator: torch.Generator | None, found: list[Tensor] | None = None) -> None:
         """`addresses` has the inputs', then the outputs'. With `found`, the outputs are allocated and put there."""
         code = self._code
         if code is None:
             return
+        if pending.owners:
+            pending.finish()
         try:
             frame = _idle.pop()
         except IndexError:

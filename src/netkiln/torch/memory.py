@@ -17,6 +17,7 @@ from netkiln.base.dtypes import Array
 from netkiln.base.limits import MAX_SIZE
 from netkiln.base.pages import map_pages, mapped_length
 from netkiln.formats.abi import ALIGNMENT
+from netkiln.torch import pending
 
 CPU = torch.device("cpu")
 CPU_KEY = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
@@ -86,7 +87,7 @@ def _map(nbytes: int, length: int) -> mmap.mmap:
         try:
             return map_pages(length)
         except OSError:
-            empty_cache()
+            _free.clear()
     raise torch.OutOfMemoryError(f"a tensor of {nbytes:,} bytes does not fit in memory")
 
 
@@ -96,6 +97,7 @@ def pooled_bytes() -> int:
 
 def empty_cache() -> None:
     """Gives the pool's unused blocks back to the system."""
+    pending.finish()
     _free.clear()
 
 
@@ -121,6 +123,7 @@ def resize_storage(storage: Any, nbytes: int) -> None:
     """Moves the storage itself, so that every view of it follows."""
     if nbytes < 0:
         raise RuntimeError(f"a storage cannot have {nbytes} bytes")
+    pending.finish()
     address, owner = allocate(nbytes)
     note_write(storage)
     if nbytes < storage.nbytes():
@@ -155,6 +158,8 @@ def bits_of(tensor: Tensor) -> Array:
 
 
 def checked_address(tensor: Tensor) -> int:
+    """For reading or writing at once."""
+    pending.finish()
     if (shrunk or tensor.is_cpu) and (needed := span(tensor.shape, tensor.stride())):
         needed = (int(tensor.storage_offset()) + needed) * tensor.element_size()
         held = tensor.untyped_storage().nbytes()

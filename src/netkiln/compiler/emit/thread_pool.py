@@ -13,9 +13,22 @@ sleepers are woken along a binary tree.
 from enum import IntEnum
 from functools import cache
 
-from netkiln.base import system
-from netkiln.base.dtypes import BOOL, INT32, INT64, UINT8
+from netkiln.base.dtypes import BOOL, INT64, UINT8
 from netkiln.base.limits import MAX_THREADS
+from netkiln.compiler.emit.threads import (
+    SPIN_MICROSECONDS,
+    SPINS_PER_LOOK,
+    Sleeper,
+    back_off,
+    is_within,
+    microseconds,
+    read_word,
+    sleep_if,
+    start_thread,
+    wake,
+    word_at,
+    write_word,
+)
 from netkiln.formats import abi
 from netkiln.lang import (
     Expr,
@@ -32,11 +45,7 @@ from netkiln.lang import (
 )
 
 _TABLES = 16  # a call that finds all of them taken works alone
-_SPIN_MICROSECONDS = 300  # long enough to bridge the gaps within a call
 _KEPT_MICROSECONDS = 2000  # for which a table stays its last caller's, who then finds the same workers
-_SPINS_PER_LOOK = 256
-_LOOKS_BEFORE_YIELDING, _LOOKS_BEFORE_NAPPING = 8, 256
-_NAP_MICROSECONDS = 10
 EMPTY_SEATS = 3  # in a row, after which a worker stops stealing
 
 
@@ -66,12 +75,11 @@ class _Table(IntEnum):
 
 
 class _Worker(IntEnum):
-    IS_ASLEEP = 0
+    """Each is a `Sleeper`."""
+
     POOL = 8
     NUMBER = 16
-    MUTEX = 128
-    CONDITION = 256
-    SIZE = 384
+    SIZE = Sleeper.SIZE
 
 
 class _Pool(IntEnum):
@@ -83,19 +91,6 @@ class _Pool(IntEnum):
     WORKERS = 256
     TABLES = WORKERS + MAX_THREADS * _Worker.SIZE
     SIZE = TABLES + _TABLES * _Table.SIZE
-
-
-def _word(record: Pointer, offset: int) -> Pointer:
-    return (record + int(offset)).to(record.k.target.word)
-
-
-def _read(record: Pointer, offset: int) -> Expr:
-    """As int64. Another thread may be writing it."""
-    return _word(record, offset).atomic_load().to(INT64)
-
-
-def _write(record: Pointer, offset: int, value: Expr | int) -> None:
-    _word(record, offset).release(value.to(record.k.target.word) if isinstance(value, Expr) else value)
 
 
 def _worker(pool: Pointer, number: Expr) -> Pointer:
@@ -110,40 +105,18 @@ def _seat(table: Pointer, number: Expr) -> Pointer:
     return table + (number * int(_Seat.SIZE) + int(_Table.SEATS))
 
 
-def _libc(k: Kernel, name: str, *arguments: Expr | Pointer) -> Expr:
-    return k.call(name, *arguments, returns=INT32)
-
-
-def _clock(module: Module) -> Function:
-    def write(k: Kernel) -> None:
-        time, monotonic = k.stack(k.target.word, 4), system.monotonic_clock(k.target.triple)
-        _libc(k, "clock_gettime", k.constant(monotonic, INT32), time)
-        k.leave(time[0].to(INT64) * 10**9 + time[1].to(INT64))
-
-    return module.function(abi.CLOCK, [], write, returns=INT64, exported=True)
-
-
-def _microseconds(k: Kernel) -> Expr:
-    """Nearly."""
-    return k.call(_clock(k.module), returns=INT64) >> 10
-
-
-def _is_within(now: Expr, then: Expr, microseconds: int) -> Expr:
-    return abs((now - then).to(now.k.target.word)) < microseconds
-
-
 def _attend(k: Kernel, pool: Pointer, table: Pointer, number: Expr, patience: Expr) -> None:
     """Wakes the workers of the two seats below this one, and runs tasks until `patience` seats in a row have none."""
-    threads, first, workers = (_read(table, each) for each in (_Table.THREADS, _Table.FIRST_WORKER, _Table.WORKERS))
+    threads, first, workers = (read_word(table, each) for each in (_Table.THREADS, _Table.FIRST_WORKER, _Table.WORKERS))
     with k.loop(lesser_of(2 * number + 3, threads), 2 * number + 1) as below:
-        _wake(k, _worker(pool, (first + below - 1) % workers))
-    function, arguments = (k.pointer(_word(table, each).load()) for each in (_Table.FUNCTION, _Table.ARGUMENTS))
+        wake(k, _worker(pool, (first + below - 1) % workers))
+    function, arguments = (k.pointer(word_at(table, each).load()) for each in (_Table.FUNCTION, _Table.ARGUMENTS))
     distance, empty = k.variable(0), k.variable(0)
     with k.loop_while(lambda: (distance.value < threads) & (empty.value < patience)):
         seat = _seat(table, (number + distance.value) % threads)
-        stop, empty.value, distance.value = _read(seat, _Seat.STOP), empty.value + 1, distance.value + 1
-        with k.loop_while(lambda: _read(seat, _Seat.NEXT) < stop):
-            task = _word(seat, _Seat.NEXT).atomic("add", 1)
+        stop, empty.value, distance.value = read_word(seat, _Seat.STOP), empty.value + 1, distance.value + 1
+        with k.loop_while(lambda: read_word(seat, _Seat.NEXT) < stop):
+            task = word_at(seat, _Seat.NEXT).atomic("add", 1)
             with k.when(task.to(INT64) < stop):
                 k.call(function, arguments, task, number.to(k.target.word))
                 empty.value = 0
@@ -153,71 +126,57 @@ def _attending(module: Module) -> Function:
     return module.function("attend", [PointerTo(UINT8), PointerTo(UINT8), INT64, INT64], _attend)
 
 
-def _wake(k: Kernel, worker: Pointer) -> None:
-    with k.when(_read(worker, _Worker.IS_ASLEEP).differs(0)), k.when(_word(worker, _Worker.IS_ASLEEP).replace_if(1, 0)):
-        _libc(k, "pthread_mutex_lock", worker + _Worker.MUTEX)
-        _libc(k, "pthread_mutex_unlock", worker + _Worker.MUTEX)
-        _libc(k, "pthread_cond_signal", worker + _Worker.CONDITION)
-
-
 def _await_job(k: Kernel, pool: Pointer, own: Pointer, seen: Expr, needed_at: Expr) -> None:
     def is_quiet() -> Expr:
-        return _read(pool, _Pool.JOBS).equals(seen)
+        return read_word(pool, _Pool.JOBS).equals(seen)
 
-    spins, spinning = k.variable(0), k.variable(_is_within(_microseconds(k), needed_at, _SPIN_MICROSECONDS))
+    spins, spinning = k.variable(0), k.variable(is_within(microseconds(k), needed_at, SPIN_MICROSECONDS))
     with k.loop_while(lambda: spinning.value & is_quiet()):
         k.pause()
         spins.value += 1
-        with k.when((spins.value % _SPINS_PER_LOOK).equals(0)):
-            spinning.value = _is_within(_microseconds(k), needed_at, _SPIN_MICROSECONDS)
+        with k.when((spins.value % SPINS_PER_LOOK).equals(0)):
+            spinning.value = is_within(microseconds(k), needed_at, SPIN_MICROSECONDS)
     with k.when(~spinning.value):
-        _libc(k, "pthread_mutex_lock", own + _Worker.MUTEX)
-        _word(own, _Worker.IS_ASLEEP).atomic("xchg", 1)
-        with k.when(is_quiet()), k.loop_while(lambda: _read(own, _Worker.IS_ASLEEP).differs(0)):
-            _libc(k, "pthread_cond_wait", own + _Worker.CONDITION, own + _Worker.MUTEX)
-        _write(own, _Worker.IS_ASLEEP, 0)
-        _libc(k, "pthread_mutex_unlock", own + _Worker.MUTEX)
+        sleep_if(k, own, is_quiet)
 
 
 def _serve(k: Kernel, own: Pointer) -> None:
-    pool, number = k.pointer(_word(own, _Worker.POOL).load()), _read(own, _Worker.NUMBER)
-    needed_at = k.variable(_microseconds(k))
+    pool, number = k.pointer(word_at(own, _Worker.POOL).load()), read_word(own, _Worker.NUMBER)
+    needed_at = k.variable(microseconds(k))
     with k.loop_while(lambda: k.constant(True, BOOL)):
-        seen, tables = _read(pool, _Pool.JOBS), _read(pool, _Pool.TABLES_USED)
+        seen, tables = read_word(pool, _Pool.JOBS), read_word(pool, _Pool.TABLES_USED)
         with k.loop(tables) as turn:
             # These words may be of different jobs. At worst that sends it to another seat, which will do if it is free.
             table = _table(pool, (number + turn) % tables)
-            workers = greater_of(_read(table, _Table.WORKERS), 1)
-            place = (number + workers - _read(table, _Table.FIRST_WORKER) % workers) % workers + 1
-            with k.when((number < workers) & (place < _read(table, _Table.THREADS))):
-                state, used_at = _word(_seat(table, place), _Seat.STATE), _read(table, _Table.USED_AT)
+            workers = greater_of(read_word(table, _Table.WORKERS), 1)
+            place = (number + workers - read_word(table, _Table.FIRST_WORKER) % workers) % workers + 1
+            with k.when((number < workers) & (place < read_word(table, _Table.THREADS))):
+                state, used_at = word_at(_seat(table, place), _Seat.STATE), read_word(table, _Table.USED_AT)
                 is_later = (used_at - needed_at.value).to(k.target.word) > 0
                 needed_at.value = select(is_later, used_at, needed_at.value)
                 with k.when(state.atomic_load().equals(_FREE)), k.when(state.replace_if(_FREE, _TAKEN)):
                     k.call(_attending(k.module), pool, table, place, k.constant(EMPTY_SEATS))
                     state.release(_CLOSED)
-                    needed_at.value = _microseconds(k)
+                    needed_at.value = microseconds(k)
         _await_job(k, pool, own, seen, needed_at.value)
     k.leave(number.to(k.target.word))
 
 
 def _start_workers(k: Kernel, pool: Pointer, wanted: Expr) -> Expr:
     """Gives how many there are, which is fewer if the system refuses one, or another call is starting them."""
-    serve = k.global_pointer(k.module.function("serve", [PointerTo(UINT8)], _serve, returns=k.target.word).value)
-    null, is_refused = k.pointer(k.constant(0)), k.variable(k.constant(False, BOOL))
-    with k.when(_read(pool, _Pool.STARTED) < wanted), k.when(_word(pool, _Pool.IS_STARTING).replace_if(0, 1)):
-        with k.loop_while(lambda: (_read(pool, _Pool.STARTED) < wanted) & ~is_refused.value):
-            number = _read(pool, _Pool.STARTED)
+    serve = k.module.function("serve", [PointerTo(UINT8)], _serve, returns=k.target.word)
+    is_refused = k.variable(k.constant(False, BOOL))
+    with k.when(read_word(pool, _Pool.STARTED) < wanted), k.when(word_at(pool, _Pool.IS_STARTING).replace_if(0, 1)):
+        with k.loop_while(lambda: (read_word(pool, _Pool.STARTED) < wanted) & ~is_refused.value):
+            number = read_word(pool, _Pool.STARTED)
             own = _worker(pool, number)
-            _write(own, _Worker.POOL, pool.address)
-            _write(own, _Worker.NUMBER, number)
-            _libc(k, "pthread_mutex_init", own + _Worker.MUTEX, null)
-            _libc(k, "pthread_cond_init", own + _Worker.CONDITION, null)
-            is_refused.value = _libc(k, "pthread_create", k.stack(INT64, 1), null, serve, own).differs(0)
+            write_word(own, _Worker.POOL, pool.address)
+            write_word(own, _Worker.NUMBER, number)
+            is_refused.value = ~start_thread(k, serve, own)
             with k.when(~is_refused.value):
-                _write(pool, _Pool.STARTED, number + 1)
-        _write(pool, _Pool.IS_STARTING, 0)
-    return lesser_of(_read(pool, _Pool.STARTED), wanted)
+                write_word(pool, _Pool.STARTED, number + 1)
+        write_word(pool, _Pool.IS_STARTING, 0)
+    return lesser_of(read_word(pool, _Pool.STARTED), wanted)
 
 
 def _take_table(k: Kernel, pool: Pointer, caller: Expr, now: Expr) -> tuple[Expr, Expr]:
@@ -225,13 +184,13 @@ def _take_table(k: Kernel, pool: Pointer, caller: Expr, now: Expr) -> tuple[Expr
     number, workers, is_found = k.variable(0), k.variable(0), k.variable(k.constant(False, BOOL))
     with k.loop_while(lambda: ~is_found.value & (number.value < _TABLES)):
         table = _table(pool, number.value)
-        is_own = _word(table, _Table.OWNER).atomic_load().equals(caller)
-        with k.when(is_own | ~_is_within(now, _read(table, _Table.USED_AT), _KEPT_MICROSECONDS)):
-            is_found.value = _word(table, _Table.IS_TAKEN).replace_if(0, 1)
+        is_own = word_at(table, _Table.OWNER).atomic_load().equals(caller)
+        with k.when(is_own | ~is_within(now, read_word(table, _Table.USED_AT), _KEPT_MICROSECONDS)):
+            is_found.value = word_at(table, _Table.IS_TAKEN).replace_if(0, 1)
         with k.when(~is_found.value):
-            workers.value += greater_of(_read(table, _Table.THREADS) - 1, 0)
+            workers.value += greater_of(read_word(table, _Table.THREADS) - 1, 0)
             number.value += 1
-    used = _word(pool, _Pool.TABLES_USED)
+    used = word_at(pool, _Pool.TABLES_USED)
     with k.loop_while(lambda: is_found.value & (used.atomic_load().to(INT64) <= number.value)):
         seen = used.atomic_load()
         used.replace_if(seen, greater_of(seen, (number.value + 1).to(k.target.word)))
@@ -239,45 +198,40 @@ def _take_table(k: Kernel, pool: Pointer, caller: Expr, now: Expr) -> tuple[Expr
 
 
 def _close(k: Kernel, seat: Pointer) -> None:
-    state, spins = _word(seat, _Seat.STATE), k.variable(0)
+    state, spins = word_at(seat, _Seat.STATE), k.variable(0)
     with k.when(state.atomic_load().equals(_FREE)):
         state.replace_if(_FREE, _CLOSED)
     with k.loop_while(lambda: state.atomic_load().differs(_CLOSED)):
-        k.pause()
-        spins.value += 1
-        with k.when(spins.value > _LOOKS_BEFORE_YIELDING * _SPINS_PER_LOOK):  # the worker may be waiting for this core
-            _libc(k, "sched_yield")
-        with k.when(spins.value > _LOOKS_BEFORE_YIELDING * _SPINS_PER_LOOK + _LOOKS_BEFORE_NAPPING):
-            _libc(k, "usleep", k.constant(_NAP_MICROSECONDS, INT32))  # only an idle core takes it over from another
+        back_off(k, spins)
 
 
 def _parallel(k: Kernel, pool: Pointer, function: Pointer, arguments: Pointer, tasks: Expr, threads: Expr) -> None:
     word, tasks, wanted = k.target.word, tasks.to(INT64), lesser_of(threads.to(INT64), MAX_THREADS)
     caller = k.call("pthread_self", returns=word)
-    now = _microseconds(k)
+    now = microseconds(k)
     number, first = _take_table(k, pool, caller, now)
     with k.when(number.equals(_TABLES)):
         with k.loop(tasks) as task:
             k.call(function, arguments, task.to(word), k.constant(0, word))
         k.leave()
-    table, most = _table(pool, number), lesser_of(greater_of(wanted, _read(pool, _Pool.CORES)), MAX_THREADS)
+    table, most = _table(pool, number), lesser_of(greater_of(wanted, read_word(pool, _Pool.CORES)), MAX_THREADS)
     workers = _start_workers(k, pool, lesser_of(first + lesser_of(wanted, tasks), most) - 1)
     threads = lesser_of(lesser_of(wanted, tasks), workers + 1)
     job = {_Table.OWNER: caller, _Table.FUNCTION: function.address, _Table.ARGUMENTS: arguments.address}
     job |= {_Table.THREADS: threads, _Table.FIRST_WORKER: first, _Table.WORKERS: workers, _Table.USED_AT: now}
     for offset, value in job.items():
-        _write(table, offset, value)
+        write_word(table, offset, value)
     with k.loop(threads) as place:
-        _write(_seat(table, place), _Seat.NEXT, tasks * place // threads)
-        _write(_seat(table, place), _Seat.STOP, tasks * (place + 1) // threads)
+        write_word(_seat(table, place), _Seat.NEXT, tasks * place // threads)
+        write_word(_seat(table, place), _Seat.STOP, tasks * (place + 1) // threads)
     with k.loop(threads, start=1) as place:
-        _write(_seat(table, place), _Seat.STATE, _FREE)
-    _word(pool, _Pool.JOBS).atomic("add", 1)
+        write_word(_seat(table, place), _Seat.STATE, _FREE)
+    word_at(pool, _Pool.JOBS).atomic("add", 1)
     k.call(_attending(k.module), pool, table, k.constant(0), threads)
     with k.loop(threads, start=1) as place:
         _close(k, _seat(table, place))
-    _write(table, _Table.USED_AT, _microseconds(k))
-    _write(table, _Table.IS_TAKEN, 0)
+    write_word(table, _Table.USED_AT, microseconds(k))
+    write_word(table, _Table.IS_TAKEN, 0)
 
 
 @cache

@@ -28,7 +28,7 @@ from netkiln.ir.graph import Traits
 from netkiln.ir.node import originating_from
 from netkiln.ops.indexing import SCATTER
 from netkiln.torch.cache import host_target
-from netkiln.torch.launch import Kernel, Result, draws, load, operand_in, stored_input, stored_output
+from netkiln.torch.launch import Kernel, Result, checks_data, draws, load, operand_in, stored_input, stored_output
 from netkiln.torch.layouts import Ints, Layout
 
 MOST_KERNELS = 2048
@@ -148,9 +148,8 @@ def _compile(general: Request, key: _Key) -> Kernel:
     artifact = disk.fetch_or_build(
         name, lambda: Build(graph, target).artifact(), evicts=lambda: next(_stores) % _STORES_PER_EVICTION == 0
     )
-    return replace(
-        kernel, code=load(artifact), overwrites=bool(graph.traits.state) and artifact.manifest.state[0].in_place
-    )
+    overwrites = bool(graph.traits.state) and artifact.manifest.state[0].in_place
+    return replace(kernel, code=load(artifact), overwrites=overwrites, checks_data=checks_data(graph, artifact))
 
 
 def _state(request: Request, inputs: Sequence[Value], outputs: Mapping[str, Value]) -> tuple[StateInfo, ...]:

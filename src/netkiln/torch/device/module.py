@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.cpu import Stream, current_stream, stream
 
 from netkiln.base import system
-from netkiln.torch import memory
+from netkiln.torch import memory, pending
 from netkiln.torch.device.generators import DeviceGenerator
 from netkiln.torch.memory import empty_cache
 from netkiln.torch.random import STATE
@@ -74,6 +74,7 @@ class Event(torch.cpu.Event):
         self._seconds: float | None = None
 
     def record(self, stream: object = None) -> None:
+        pending.finish()
         self._seconds = time.perf_counter()
 
     def elapsed_time(self, end_event: "Event") -> float:
@@ -126,6 +127,7 @@ def get_device_properties(device: Device = None) -> DeviceProperties:
 
 
 def memory_allocated(device: Device = None) -> int:
+    pending.finish()
     return memory.USAGE.lent
 
 
@@ -161,6 +163,7 @@ def device(device: Device) -> AbstractContextManager[None]:
 
 def synchronize(device: Device = None) -> None:
     set_device(device)
+    pending.finish()
 
 
 def get_device_name(device: Device = None) -> str:

@@ -34,7 +34,9 @@ def is_available(op: OpOverload) -> bool:
 
 
 class Operator:
-    def __init__(self, op: OpOverload) -> None:
+    def __init__(self, op: OpOverload, leads: bool = False) -> None:
+        """If it `leads`, it and the operators after it may be queued."""
+        self._leads = leads
         functional, schema = functional_of(op), op._schema
         if functional is None or not is_available(op):
             raise Missing(f"netkiln lacks the operator {functional or op}")
@@ -63,9 +65,9 @@ class Operator:
         return (self._names[position] if position < len(args) else list(kwargs)[position - len(args)]) in self._weak
 
     def _plan(
-        self, args: Sequence[Any], kwargs: dict[str, Any], targets: Sequence[Tensor], numbers: list[Any]
+        self, args: Sequence[Any], kwargs: dict[str, Any], targets: Sequence[Tensor], owners: list[Any]
     ) -> tuple[Plan, list[int]]:
-        """Also gives the address of each operand. `numbers` keeps alive those that are not tensors."""
+        """Also gives the address of each operand. `owners` gets what keeps their memory alive."""
         key: list[Any] = [self, torch.get_default_dtype(), *kwargs]
         addresses = []
         position = -1  # this loop is a quarter of a small operator's time, and `enumerate` would add to it
@@ -75,16 +77,17 @@ class Operator:
             if kind in _TENSORS and not shrunk:
                 key += argument.shape, argument.stride(), argument.dtype, argument.is_cpu
                 addresses.append(argument.data_ptr())
+                owners.append(argument.untyped_storage())
             elif argument is None:
                 key.append(None)
             elif kind not in _NUMBERS:
-                key.append(_identify(argument, addresses))
+                key.append(_identify(argument, addresses, owners))
             elif self._is_weak(position, args, kwargs) and (kind is not int or is_weak(argument)):
-                numbers.append(number := _NUMBERS[kind](argument))
+                owners.append(number := _NUMBERS[kind](argument))
                 key.append(kind)
                 addresses.append(ctypes.addressof(number))
             else:
-                key.append(argument if kind is int else _identify(argument, addresses))
+                key.append(argument if kind is int else _identify(argument, addresses, owners))
         for target in targets:
             key += target.shape, target.stride(), target.dtype, target.is_cpu
         signature = tuple(key)
@@ -95,12 +98,16 @@ class Operator:
         return plan, addresses
 
     def _compute(self, *args: Any, **kwargs: Any) -> Any:
-        numbers: list[Any] = []
-        plan, addresses = self._plan(args, kwargs, (), numbers)
+        owners: list[Any] = []
+        plan, addresses = self._plan(args, kwargs, (), owners)
         if plan.only_blank and self._is_single:
             result, address = plan.only_blank()
             addresses.append(address)
-            plan.launch.run(addresses, None)
+            if plan.is_on_device:
+                owners.append(result.untyped_storage())
+                plan.launch.start(addresses, owners, self._leads)
+            else:
+                plan.launch.run(addresses, None)
             return result
         return self._as_returned(_run(plan, addresses, self._generator(args, kwargs)))
 
@@ -117,8 +124,8 @@ class Operator:
             self._check_targets(targets)
             results = tree_leaves(self._decompose(args, kwargs, targets))
         else:
-            numbers: list[Any] = []
-            plan, addresses = self._plan(args, kwargs, targets, numbers)
+            owners: list[Any] = []
+            plan, addresses = self._plan(args, kwargs, targets, owners)
             if plan.overlaps is not None:
                 places = list(map(checked_address if shrunk else Tensor.data_ptr, targets))
                 for which, position, overlapping, may_coincide in plan.overlaps:
@@ -174,7 +181,7 @@ class Operator:
         return returned if len(returned) > 1 else returned[0] if returned else None
 
 
-def _identify(argument: Any, addresses: list[int]) -> Any:
+def _identify(argument: Any, addresses: list[int], owners: list[Any]) -> Any:
     """What tells an argument from those that need another plan. 1, 1.0 and True are equal, as are 0.0 and -0.0."""
     kind = type(argument)
     if kind is list or kind is tuple:
@@ -183,13 +190,15 @@ def _identify(argument: Any, addresses: list[int]) -> Any:
             if type(each) in _TENSORS and not shrunk:
                 found += each.shape, each.stride(), each.dtype, each.is_cpu
                 addresses.append(each.data_ptr())
+                owners.append(each.untyped_storage())
             else:
-                found.append(each if type(each) is int else _identify(each, addresses))
+                found.append(each if type(each) is int else _identify(each, addresses, owners))
         return tuple(found)
     if kind is float or kind is bool or kind is complex:
         return kind, repr(argument)
     if isinstance(argument, Tensor):
         addresses.append(checked_address(argument))
+        owners.append(argument.untyped_storage())
         return argument.shape, argument.stride(), argument.dtype, argument.is_cpu
     return None if isinstance(argument, torch.Generator) else argument
 

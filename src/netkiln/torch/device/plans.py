@@ -37,6 +37,7 @@ class Plan:
     # from the first to the second at which they overlap, and whether they may coincide.
     overlaps: tuple[tuple[int, int, range, bool], ...] | None
     only_blank: Blank | None = None  # for the usual call, which has one result and draws no random numbers
+    is_on_device: bool = False  # with no operand on the CPU, where a write would not wait for a queued kernel
 
 
 def is_weak(number: object) -> bool:
@@ -93,7 +94,8 @@ def make_plan(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], targe
     in_step = is_merged or all(each.numel() == 1 for each in [*tensors, *targets])
     is_usual = len(blanks) == 1 and not launch.kernel.is_random
     overlaps = _overlaps(op, named, targets, in_step and len(targets) == 1, launch.kernel.overwrites)
-    return Plan(launch, blanks, overlaps if fits else None, blanks[0] if is_usual else None)
+    is_on_device = not any(each.is_cpu for each in tensors) and device != CPU
+    return Plan(launch, blanks, overlaps if fits else None, blanks[0] if is_usual else None, is_on_device)
 
 
 def device_of(op: OpOverload, named: Sequence[tuple[str, Any]], targets: Sequence[Tensor]) -> torch.device:

@@ -19,7 +19,7 @@ _OTHER_KEYS = ~functools.reduce(
     int.__or__, (DispatchKeySet(getattr(DispatchKey, key)).raw_repr() for key in _PLAIN_KEYS)
 )
 
-_packed_linear = Operator(torch.ops.netkiln._packed_linear.default).call
+_packed_linear = Operator(torch.ops.netkiln._packed_linear.default, leads=True).call
 _attention = Operator(fused.attention.default).call
 _mm, _addmm = Operator(aten.mm.default).call, Operator(aten.addmm.default).call
 
