@@ -282,8 +282,8 @@ def test_what_pytorch_refuses_is_refused(case, general):
 def test_what_is_missing_is_named():
     with pytest.raises(NotImplementedError, match=r"aten\.geqrf"):
         lowered(aten.geqrf.default, x)
-    with pytest.raises(NotImplementedError, match=r"aten\._to_copy.*complex64"):
-        lowered(aten._to_copy.default, x, dtype=torch.complex64)
+    with pytest.raises(NotImplementedError, match=r"aten\._to_copy.*qint8"):
+        lowered(aten._to_copy.default, x, dtype=torch.qint8)
 
 
 many = torch.zeros(20_000)

@@ -144,3 +144,17 @@ for use_cpu, expected in ((False, "kiln"), (True, "cpu")):
 def test_a_trainer_takes_the_device_unless_told_not_to(tmp_path):
     result = subprocess.run([sys.executable, "-c", TRAINING, tmp_path], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
+
+
+def test_a_mixture_of_experts_from_transformers_generates_and_trains(device):
+    from transformers import MixtralConfig, MixtralForCausalLM
+
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "intermediate_size": 16, "num_attention_heads": 2, "num_key_value_heads": 1}
+    model = MixtralForCausalLM(MixtralConfig(vocab_size=50, num_hidden_layers=1, num_local_experts=4, **sizes))
+
+    def results(model):
+        ids = model.generate(torch.tensor([[1, 5, 9]], device=model.device), max_new_tokens=3, do_sample=False)
+        return ids, *torch.autograd.grad(model(ids, labels=ids).loss, list(model.parameters()))
+
+    assert_close(results(copy.deepcopy(model).to(device)), results(model), check_device=False)

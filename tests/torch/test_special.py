@@ -113,3 +113,11 @@ def test_the_parts_of_synchronised_batch_norm_add_up_to_batch_norm(device):
     of_x = torch.cat([torch.batch_norm_backward_elemt(*each, *statistics, weight, *totals, counts) for each in pairs])
     found = torch.cat([torch.batch_norm_elemt(each, weight, bias, *statistics, 1e-5) for each in parts])
     assert_close([found, *own, of_x, of_weight, of_bias], expected, check_device=False)
+
+
+@pytest.mark.parametrize("options", [{"upper": True, "left": False}, {"upper": False, "unitriangular": True}])
+def test_a_triangular_system_is_solved(options, device):
+    a, b = torch.rand(2, 1, 5, 5) + torch.eye(5), torch.randn(3, 5, 5)
+    a[..., 4 * options["upper"], 2] = math.nan  # in the other triangle
+    found = torch.linalg.solve_triangular(a.to(device), torch._neg_view(b.to(device)), **options)
+    assert_close(found.cpu(), torch.linalg.solve_triangular(a, -b, **options))

@@ -21,8 +21,8 @@ from netkiln.torch.tensors import aten
 _KEY = "PrivateUse1"
 # In a graph these are values like any other. On a device they are about memory, and PyTorch builds them from ours.
 _ABOUT_MEMORY = ("empty", "new_empty", "copy", "clone", "as_strided", "_unsafe_view", "unsafe_", "lift", "resize")
-# PyTorch resolves a lazy conjugation before any operator but these.
-_TAKING_CONJUGATES = ("_conj_physical", "addmm", "baddbmm", "bmm", "dot", "mm", "vdot")
+# PyTorch resolves a lazy conjugation before any operator but these, and a lazy negation before all but the last.
+_TAKING_LAZY = ("_conj_physical", "addmm", "baddbmm", "bmm", "dot", "mm", "vdot", "linalg_solve_triangular")
 
 falls_back = False
 
@@ -105,13 +105,14 @@ def _ctc_loss(op: OpOverload, first: int, *args: Any) -> Any:
     return _run(op, *args[:first], *lengths, *args[first + 2 :])
 
 
-def _resolving_conjugates(op: OpOverload, kernel: Callable[..., Any]) -> Callable[..., Any]:
+def _resolving(op: OpOverload, kernel: Callable[..., Any]) -> Callable[..., Any]:
     functional: Any = functional_of(op)
+    takes_negations = op._opname == _TAKING_LAZY[-1]
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        if not args[0].is_complex():
+        if not (args[0].is_complex() or takes_negations):
             return kernel(*args, **kwargs)
-        out, operands = kwargs.pop("out", None), [each.resolve_conj() for each in args]
+        out, operands = kwargs.pop("out", None), [each.resolve_conj().resolve_neg() for each in args]
         result = _run(functional, *operands, **kwargs)
         if out is not None:
             return out.resize_(result.shape).copy_(result)
@@ -129,8 +130,8 @@ def install() -> None:
     kernels[aten._ctc_loss.default] = functools.partial(_ctc_loss, aten._ctc_loss.Tensor, 2)
     kernels[aten._ctc_loss_backward.default] = functools.partial(_ctc_loss, aten._ctc_loss_backward.Tensor, 3)
     for op, kernel in kernels.items():
-        if op._opname.removesuffix("_") in _TAKING_CONJUGATES:
-            kernel = _resolving_conjugates(op, kernel)
+        if op._opname.removesuffix("_") in _TAKING_LAZY:
+            kernel = _resolving(op, kernel)
         _library(op.namespace).impl(op, kernel, _KEY)
     # The device reads any memory equally well, so loaders that pin theirs need only a copy.
     _library("aten").impl("_pin_memory", lambda x, device=None: x.clone(), "CPU")

@@ -26,6 +26,8 @@ _STRUCTURAL = frozenset({"stride", "padding", "dilation", "output_padding", "gro
 # Element-wise, though PyTorch does not tag them so.
 _ELEMENTWISE = frozenset({"aten::fill", "aten::zero", "aten::_to_copy", "aten::gelu", "aten::gelu_backward"})
 _NUMBER_TYPES = {float: torch.float64, int: torch.int64, bool: torch.bool}
+# Dense, and checked as they are lowered. PyTorch's rule for the second has a GPU's limits on types and alignment.
+_UNASKED = (torch.ops.aten.native_layer_norm.default, torch.ops.aten._grouped_mm.default)
 _UNPREDICTABLE = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 
 
@@ -122,7 +124,7 @@ _INDICES = "indices", True
 
 def _predict(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
     """The results without their data, if PyTorch can tell. This also makes its own checks of the arguments."""
-    if op.namespace == "netkiln" or op is torch.ops.aten.native_layer_norm.default:  # dense, and checked as lowered
+    if op.namespace == "netkiln" or op in _UNASKED:
         return []
     if _UNPREDICTABLE & set(op.tags) and op is not torch.ops.aten.index.Tensor:
         return []

@@ -77,8 +77,10 @@ def _histogram(bins: Value, count: Size, weights: Value) -> Value:
 
 @aten_op("histc")
 def histc(x: Value, bins: Size = 100, low: Scalar = 0, high: Scalar = 0) -> Value:
-    floats_only(x)
-    values = at_least(computing(flat(x), x.dtype), bins, 1, "bins must be > 0")
+    """Integers too, as on CUDA: off the CPU, `transformers` counts each expert's tokens so."""
+    floats = ops.cast(x, dtypes.FLOAT64) if dtypes.is_integer(x.dtype) else x
+    floats_only(floats)
+    values = at_least(computing(flat(floats), floats.dtype), bins, 1, "bins must be > 0")
     first, last = tensor_of(low, values.dtype), tensor_of(high, values.dtype)
     from_data = ops.equal(first, last) & (tensor_of(x.size) > 0)
     first = ops.where(from_data, ops.reduce_min(values, keepdims=False), first)

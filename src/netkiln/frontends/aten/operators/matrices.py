@@ -161,6 +161,32 @@ def householder_product(vectors: Value, factors: Value) -> Value:
     return ops.cast(ops.loop(count, [_identity(vectors.shape, FLOAT64)], reflect)[0][0], vectors.dtype)
 
 
+@aten_op("linalg_solve_triangular")
+def solve_triangular(a: Value, b: Value, *, upper: bool, left: bool = True, unitriangular: bool = False) -> Value:
+    """By substitution, a row at a time. The other triangle may hold anything."""
+    floats_only(a)
+    same_type(a, b)
+    require(min(a.rank, b.rank) >= 2, "The input tensors must have at least 2 dimensions")
+    if not left:
+        return _transposed(solve_triangular(*map(_transposed, (a, b)), upper=not upper, unitriangular=unitriangular))
+    size = b.shape[-2]
+    wide = ops.cast(with_shape(a, (*a.shape[:-2], size, size), "the matrix"), FLOAT64)
+    start = ops.broadcast_to(ops.cast(b, FLOAT64), (ops.reduce_sum(wide, -1) * ops.cast(b, FLOAT64)).shape)
+
+    def substitute(trip: Value, x: Value) -> tuple[bool, list[Value], list[Value]]:
+        own, row = ops.reshape(size - 1 - trip if upper else trip, [1]), ops.iota(size)[:, None]
+        column, solved = ops.take(wide, own, -1), ops.take(x, own, -2)
+        solved = solved if unitriangular else solved / ops.take(column, own, -2)
+        rest = ops.where(row < own if upper else row > own, x - column * solved, x)
+        return True, [ops.where(ops.equal(row, own), solved, rest)], []
+
+    return ops.cast(start if size == 0 else ops.loop(size, [start], substitute)[0][0], a.dtype)
+
+
+def _transposed(x: Value) -> Value:
+    return ops.move_axis(x, -1, -2)
+
+
 @aten_op("linalg_matrix_exp")
 def matrix_exp(x: Value) -> Value:
     """Halves each matrix until Taylor's series is exact in float64, and then squares the sum as often."""
