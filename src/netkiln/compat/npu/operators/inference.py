@@ -337,17 +337,24 @@ def _npu_paged_attention_mla(
     _npu_paged_attention(query, key_cache, values, num_kv_heads, num_heads, scale_value, block_table, context_lens, out)
 
 
+def _write_tokens(x: Tensor, cache: Tensor, slots: Tensor, has_runs: bool) -> None:
+    """With runs, which make up a token, a cache is (blocks, runs, block size, run)."""
+    pages = cache.transpose(1, 2) if has_runs else cache
+    fused.write_slots_(pages, x.reshape(len(x), *pages.shape[2:]), slots)
+
+
 @writing("key_cache")
 def _npu_reshape_and_cache_siso(key: Tensor, key_cache: Tensor, slot_indices: Tensor) -> None:
-    fused.write_slots_(key_cache, key, slot_indices)
+    """An NPU tells runs by the cache's format, and here only its shape can."""
+    _write_tokens(key, key_cache, slot_indices, key_cache.ndim == 4 and key_cache.shape[2:] != key.shape[1:])
 
 
 @writing("key_cache", "value_cache")
 def _npu_reshape_and_cache(
     key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slot_indices: Tensor
 ) -> None:
-    fused.write_slots_(key_cache, key, slot_indices)
-    fused.write_slots_(value_cache, value, slot_indices)
+    _npu_reshape_and_cache_siso(key, key_cache, slot_indices)
+    _npu_reshape_and_cache_siso(value, value_cache, slot_indices)
 
 
 @writing("key_cache", "value_cache")
@@ -360,7 +367,5 @@ def npu_scatter_pa_kv_cache(
     *,
     cache_mode: str = "PA_NZ",
 ) -> None:
-    """In the mode PA_NZ, a cache is (blocks, runs, block size, run), where the runs make up a token."""
-    for x, cache in ((key, key_cache), (value, value_cache)):
-        pages = cache.transpose(1, 2) if cache_mode == "PA_NZ" else cache
-        fused.write_slots_(pages, x.reshape(len(x), *pages.shape[2:]), slot_mapping)
+    _write_tokens(key, key_cache, slot_mapping, cache_mode == "PA_NZ")
+    _write_tokens(value, value_cache, slot_mapping, cache_mode == "PA_NZ")
