@@ -14,7 +14,19 @@ _WRITES_AT_INDICES = frozenset(
     {"_index_put_impl", "index_add", "index_copy", "index_put", "put", "scatter", "scatter_add"}
 )
 _KEEPS_APART = _MOVES | _WRITES_AT_INDICES | {"cat"}
-_NEVER_CASTS = _MOVES | {"addmm", "amax", "amin", "aminmax", "bmm", "mm", "multinomial", "sort", "topk"}
+_NEVER_CASTS = _MOVES | {
+    "addmm",
+    "amax",
+    "amin",
+    "aminmax",
+    "bmm",
+    "complex",
+    "mm",
+    "multinomial",
+    "polar",
+    "sort",
+    "topk",
+}
 
 
 def check_cast(op: OpOverload, result: torch.dtype, target: torch.dtype) -> None:
